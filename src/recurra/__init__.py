@@ -15,7 +15,7 @@ _EXPORTS = {
         *["detach_state", "move_state", "select_rows", "from_torch"],
     ],
     "forecast": ["Forecaster"],
-    "io": ["save", "load", "from_xlstm"],
+    "io": ["save", "load", "from_xlstm", "to_transformers", "export_onnx"],
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names}
 _PACKAGES = [*_EXPORTS, "language", "training"]

@@ -1,0 +1,64 @@
+"""The protocol that built-in and user-defined cells share."""
+
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+
+class Cell:
+    """A recurrence, declared by its pointwise update. `recurra.Recurrent` makes a layer of it.
+
+    The layer owns the weights. For each step it computes `input_terms` maps of the input, `x W + b`, and
+    `recurrent_terms` maps of the previous output, `h R + b`, and hands them to `update`.
+
+    Attributes:
+        input_terms: How many maps of the input the update takes.
+        recurrent_terms: How many maps of the previous output it takes; may be 0.
+        state: The state's fields and their initial values. The first field is the output, h.
+        unit_params: Learned vectors with one entry a unit, and their initial values.
+        recurrent_bias: Whether the recurrent terms have a bias of their own.
+        State: The named tuple of the state's fields, made from `state`.
+    """
+
+    input_terms: ClassVar[int]
+    recurrent_terms: ClassVar[int] = 0
+    state: ClassVar[Mapping[str, float]] = {"h": 0.0}
+    unit_params: ClassVar[Mapping[str, float]] = {}
+    recurrent_bias: ClassVar[bool] = True
+    State: ClassVar[Any]
+    UnitParams: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        for name, fields in (("State", "state"), ("UnitParams", "unit_params")):
+            values = getattr(cls, fields)
+            if not isinstance(values, Mapping):
+                raise TypeError(f"{cls.__name__}.{fields} must map names to initial values, got {values!r}")
+            if getattr(getattr(cls, name, None), "_fields", None) != tuple(values):
+                record: Any = namedtuple(name, values, module=cls.__module__)  # type: ignore[misc]
+                record.__qualname__ = f"{cls.__qualname__}.{name}"  # Where pickle looks for it.
+                setattr(cls, name, record)
+
+    @staticmethod
+    def update(
+        input_terms: Sequence[Tensor], recurrent_terms: Sequence[Tensor], state: Any, unit_params: Any
+    ) -> Sequence[Tensor]:
+        """Return the new state's fields. It must depend on its arguments alone; the last axis runs over units."""
+        raise NotImplementedError("a Cell must define update(input_terms, recurrent_terms, state, unit_params)")
+
+
+def apply_cell(cell: type[Cell], values: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Run the update on its arguments laid end to end: input terms, recurrent terms, state, unit parameters."""
+    terms = cell.input_terms + cell.recurrent_terms
+    units = terms + len(cell.state)
+    state = cell.update(
+        tuple(values[: cell.input_terms]),
+        tuple(values[cell.input_terms : terms]),
+        cell.State(*values[terms:units]),
+        cell.UnitParams(*values[units:]),
+    )
+    fields = (state,) if isinstance(state, Tensor) else tuple(state)
+    if len(fields) != len(cell.state):
+        raise ValueError(f"{cell.__name__}.update must return the fields {tuple(cell.state)}, got {len(fields)} values")
+    return fields

@@ -1,0 +1,97 @@
+"""How PyTorch's pointwise operators are spelled in a program's primitives.
+
+Operators not listed here go through PyTorch's own decompositions. Those take a second to import, so everything
+that the built-in equations reach is listed.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from recurra.kernels.program import Value, as_value
+
+
+class Unfusable(Exception):
+    """The function does something that a pointwise program cannot."""
+
+
+exp, sigmoid, where, eq = (partial(Value, name) for name in ("exp", "sigmoid", "where", "eq"))
+
+
+def _power(x: Value, exponent: Any) -> Value:
+    if isinstance(exponent, Value) or exponent * 2 % 1 or abs(exponent) > 16:
+        raise Unfusable("pow with an exponent that is not a small multiple of 0.5")
+    if exponent < 0:
+        return 1 / _power(x, -exponent)
+    return math.prod([x] * int(exponent), start=Value("sqrt", x) if exponent % 1 else as_value(1))
+
+
+def _divide(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
+    if rounding_mode:
+        raise Unfusable("rounded division")
+    return x / y
+
+
+def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    x = x if min is None else Value("maximum", x, min)
+    return x if max is None else Value("minimum", x, max)
+
+
+def _logsigmoid_slope(x: Value) -> Value:
+    small = exp(-Value("abs", x))  # The same exponential as the forward step's, so it is computed once.
+    return where(x < 0, 1, small) / (1 + small)
+
+
+def _normal_cdf(x: Value) -> Value:
+    return 0.5 + 0.5 * Value("erf", x * math.sqrt(0.5))
+
+
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    return x * _normal_cdf(x) if approximate == "none" else NotImplemented
+
+
+def _gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Value:
+    slope = _normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    return gradient * slope if approximate == "none" else NotImplemented
+
+
+_PRIMITIVES = ["neg", "abs", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "maximum", "minimum"]
+_COPIES = ["alias", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{name: partial(Value, name) for name in [*_PRIMITIVES, "where", "eq", "lt", "le"]},
+    **{name: lambda x, *_, **__: x for name in _COPIES},
+    "copy": lambda _, source, *__: source,
+    "scalar_tensor": lambda number, **_: number,
+    **{name: lambda _, number, **__: number for name in ("full", "full_like", "fill")},
+    **{name: lambda *_, **__: 0 for name in ("zeros", "zeros_like", "new_zeros", "zero")},
+    **{name: lambda *_, **__: 1 for name in ("ones", "ones_like", "new_ones")},
+    "add": lambda x, y, alpha=1: x + y * alpha,
+    "sub": lambda x, y, alpha=1: x - y * alpha,
+    "rsub": lambda x, y, alpha=1: y - x * alpha,
+    "mul": lambda x, y: x * y,
+    "div": _divide,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: _power(x, -0.5),
+    "pow": _power,
+    "gt": lambda x, y: x > y,
+    "ge": lambda x, y: x >= y,
+    "ne": lambda x, y: 1 - eq(x, y),
+    "logical_and": lambda x, y: where(x, y, 0),
+    "logical_or": lambda x, y: where(x, 1, y),
+    "logical_not": lambda x: eq(x, 0),
+    "masked_fill": lambda x, mask, filling: where(mask, filling, x),
+    **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0) - (x < 0)),
+    "clamp": _clamp,
+    "relu": lambda x: _clamp(x, as_value(0)),
+    "threshold_backward": lambda gradient, x, threshold: where(x <= threshold, 0, gradient),
+    "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
+    "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
+    "log_sigmoid_forward": lambda x: (Value("logsigmoid", x), 0),
+    "log_sigmoid_backward": lambda gradient, x, _: gradient * _logsigmoid_slope(x),
+    "silu": lambda x: x * sigmoid(x),
+    "silu_backward": lambda gradient, x: gradient * sigmoid(x) * (1 + x * (1 - sigmoid(x))),
+    "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
+}

@@ -1,0 +1,100 @@
+"""Cells and pointwise functions together with their programs, each traced once."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.equations.cell import Cell, apply_cell
+from recurra.kernels.lowering import Unfusable
+from recurra.kernels.program import Program
+from recurra.kernels.tracing import trace
+
+# A compiled graph can hold a string but not an object, so it refers to these by key.
+REGISTRY: dict[str, "Traced"] = {}
+
+
+class Traced:
+    """A function with its `forward` and `backward` programs, whose last `unit_params` inputs have no row axis."""
+
+    forward: Program
+    backward: Program
+    unit_params: int
+    fusable = True
+
+    def _register(self, *details: Any) -> None:
+        self.key = hashlib.sha256(repr((self.forward, self.backward, self.unit_params, details)).encode()).hexdigest()
+        REGISTRY[self.key] = self
+
+
+class TracedCell(Traced):
+    """The programs take input terms, recurrent terms, state and unit parameters, in that order.
+
+    If `summed`, the cell only ever adds each recurrent term to its input term. The programs then take the sums and
+    no recurrent terms, which halves what a scan stores.
+    """
+
+    def __init__(self, cell: type[Cell]) -> None:
+        if not (isinstance(cell, type) and issubclass(cell, Cell)):
+            raise TypeError(f"expected a subclass of recurra.Cell, got {cell!r}")
+        if getattr(cell, "input_terms", 0) < 1 or cell.recurrent_terms < 0 or not cell.state:
+            raise ValueError(f"{cell.__name__} needs input_terms >= 1, recurrent_terms >= 0 and a state field")
+        self.cell = cell
+        self.input_terms, self.recurrent_terms = cell.input_terms, cell.recurrent_terms
+        self.unit_params = len(cell.unit_params)
+        self.initial = tuple(map(float, cell.state.values()))
+        self.summed = self.reads_output = False
+        try:
+            self._trace()
+        except Unfusable as obstacle:
+            self.fusable = False
+            message = f"{cell.__name__}.update cannot be fused, as it uses {obstacle}; it runs as a PyTorch loop"
+            warnings.warn(message, stacklevel=4)
+
+    def _trace(self) -> None:
+        gates, terms = self.input_terms, self.input_terms + self.recurrent_terms
+        inputs = terms + len(self.initial) + self.unit_params
+        self.forward, self.backward = trace(lambda values: apply_cell(self.cell, values), inputs)
+        self.reads_output = bool(self.forward.users(terms))
+        self.summed = gates == self.recurrent_terms and all(map(self._only_adds, range(gates)))
+        if self.summed:
+            self.forward, self.backward = trace(self._on_sums, inputs - gates)
+        self._register(self.input_terms, self.recurrent_terms, self.initial)
+
+    def _only_adds(self, gate: int) -> bool:
+        other = gate + self.input_terms
+        users = {*self.forward.users(gate), *self.forward.users(other)}
+        return users <= {("add", gate, other), ("add", other, gate)}
+
+    def _on_sums(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        sums = values[: self.input_terms]
+        return apply_cell(self.cell, [*sums, *map(torch.zeros_like, sums), *values[self.input_terms :]])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return trace_cell, (self.cell,)
+
+
+class TracedMap(Traced):
+    """`function(*tensors, *constants)`, on `inputs` tensors of one shape and then `unit_params` vectors."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: int, unit_params: int, constants: tuple) -> None:
+        self.function, self.inputs, self.unit_params, self.constants = function, inputs, unit_params, constants
+        self.forward, self.backward = trace(lambda values: [function(*values, *constants)], inputs + unit_params)
+        self._register()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
+
+
+@cache
+def trace_cell(cell: type[Cell]) -> TracedCell:
+    return TracedCell(cell)
+
+
+@cache
+def trace_map(function: Callable[..., Tensor], inputs: int, unit_params: int = 0, constants: tuple = ()) -> TracedMap:
+    return TracedMap(function, inputs, unit_params, constants)

@@ -1,0 +1,108 @@
+"""Turn a pointwise PyTorch function, and the derivative that autograd gives it, into programs."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from recurra.kernels.lowering import RULES, Unfusable
+from recurra.kernels.program import Program, Value, as_value, assemble
+
+Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class _Tracer(TorchDispatchMode):
+    """Follows real operators on sample tensors and notes, for each buffer, the expression that it holds."""
+
+    def __init__(self, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.held: dict[int, Value] = {}
+        self.tensors: list[Tensor] = []  # Kept alive, so that no address is used twice.
+        for index, tensor in enumerate(inputs):
+            self.bind(tensor, Value("input", index))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import it, which takes a second.
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        if tensor.shape not in (self.shape, ()):
+            raise Unfusable("a change of shape")
+        self.held[tensor.data_ptr()] = value
+        self.tensors.append(tensor)
+
+    def value(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        if argument.data_ptr() not in self.held:
+            raise Unfusable("a tensor that is not one of its arguments")
+        return self.held[argument.data_ptr()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name == "lift_fresh" and args[0].ndim == 0:
+            self.bind(args[0], as_value(args[0].item()))
+        if name.startswith("bitwise") and args[0].dtype == torch.bool:
+            name = name.replace("bitwise", "logical")
+        values = NotImplemented
+        if name in RULES and "out" not in kwargs:
+            values = RULES[name](*map(self.value, args), **{key: self.value(item) for key, item in kwargs.items()})
+        if values is NotImplemented:
+            if func not in decomposition_table or torch.Tag.nondeterministic_seeded in func.tags:
+                raise Unfusable(name)
+            with self:
+                return decomposition_table[func](*args, **kwargs)
+        result = func(*args, **kwargs)
+        for tensor, value in zip(result, values, strict=True) if isinstance(result, tuple) else [(result, values)]:
+            if tensor.dtype == torch.bool:
+                value = Value("where", value, 1, 0)
+            elif tensor.dtype != torch.float32 and name not in ("where", "scalar_tensor"):
+                raise Unfusable(f"{tensor.dtype}")
+            self.bind(tensor, as_value(value))
+        return result
+
+
+def _trace_at(shape: tuple[int, ...], function: Function, inputs: int) -> tuple[Program, Program]:
+    def sample() -> Tensor:
+        return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
+
+    arguments = [sample().requires_grad_() for _ in range(inputs)]
+    with _Tracer(shape, arguments) as tracer:
+        outputs = function([argument.clone() for argument in arguments])
+        forward = assemble(inputs, [tracer.value(output) for output in outputs])
+    incoming = [sample() for _ in outputs]
+    for index, gradient in enumerate(incoming):
+        tracer.bind(gradient, Value("input", inputs + index))
+    live = [index for index, output in enumerate(outputs) if output.requires_grad]
+    with tracer:
+        # The engine itself: `torch.autograd.grad` imports SymPy to compare the shapes.
+        gradients = torch.autograd.Variable._execution_engine.run_backward(
+            tuple(outputs[index] for index in live),
+            tuple(incoming[index] for index in live),
+            False,
+            False,
+            tuple(arguments),
+            allow_unreachable=True,
+            accumulate_grad=False,
+        )
+    values = [as_value(0) if gradient is None else tracer.value(gradient) for gradient in gradients]
+    return forward, assemble(inputs + len(outputs), values)
+
+
+def trace(function: Function, inputs: int) -> tuple[Program, Program]:
+    """Return the forward program, and the one from inputs and output gradients to input gradients.
+
+    Raises `Unfusable`, naming the obstacle, if `function` is not pointwise.
+    """
+    # A new thread is free of the caller's modes: no_grad, autocast, a default device, fake tensors.
+    with ThreadPoolExecutor(1) as thread:
+        first, second = thread.map(lambda shape: _trace_at(shape, function, inputs), [(2, 4), (3, 8)])
+    if first != second:
+        raise Unfusable("the shape of its arguments")
+    return first

@@ -1,0 +1,46 @@
+"""Replace torch.nn's recurrent modules by recurra's."""
+
+import copy
+import warnings
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from recurra.nn.cells import GRUCell, LSTMCell, RNNCell
+from recurra.nn.layers import GRU, LSTM, RNN
+
+_CELL = ("input_size", "hidden_size", "bias")
+_LAYER = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
+_REPLACEMENTS: dict[type, tuple[Any, tuple[str, ...]]] = {
+    nn.RNNCell: (RNNCell, (*_CELL, "nonlinearity")),
+    nn.GRUCell: (GRUCell, _CELL),
+    nn.LSTMCell: (LSTMCell, _CELL),
+    nn.RNN: (RNN, (*_LAYER, "nonlinearity")),
+    nn.GRU: (GRU, _LAYER),
+    nn.LSTM: (LSTM, (*_LAYER, "proj_size")),
+}
+
+
+def from_torch(module: nn.Module) -> nn.Module:
+    """Return a copy of `module` in which every RNN, GRU and LSTM, layer or cell, is recurra's.
+
+    Weights, ties between them, `requires_grad`, training mode and state_dict keys carry over. A subclass, or a module
+    with hooks or parametrised weights, may compute something else; it is copied as it is, with a warning.
+    """
+    copies: dict[int, Any] = {}
+    for name, part in module.named_modules():
+        if not isinstance(part, nn.RNNBase | nn.RNNCellBase):
+            continue
+        hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+        if type(part) not in _REPLACEMENTS or hooked or parametrize.is_parametrized(part):
+            warnings.warn(
+                f"{name or 'the module'} is subclassed, hooked or parametrised, so it stays torch.nn's", stacklevel=2
+            )
+            continue
+        replacement, options = _REPLACEMENTS[type(part)]
+        converted = replacement(**{option: getattr(part, option) for option in options}, device="meta")
+        for key, weight in part.named_parameters(remove_duplicate=False):
+            setattr(converted, key, copy.deepcopy(weight, copies))
+        copies[id(part)] = converted.train(part.training)
+    return copy.deepcopy(module, copies)

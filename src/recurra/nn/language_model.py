@@ -1,0 +1,89 @@
+"""A language model on any recurrent backbone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recurra.equations import gating
+from recurra.kernels.reference.sequences import fill_padding
+from recurra.kernels.traced import trace_map
+from recurra.nn.parts import normal_linear
+from recurra.nn.xlstm import xLSTM
+from recurra.ops.checks import Lengths, check_lengths, check_resets, check_sizes, describe
+from recurra.ops.layers import pointwise
+
+
+def refuse_bidirectional(module: nn.Module, user: str) -> None:
+    if any(getattr(part, "bidirectional", False) for part in module.modules()):
+        raise ValueError(f"{user} needs a module that reads in one direction; a bidirectional one sees the future")
+
+
+class LanguageModel(nn.Module):
+    """An embedding, a backbone and a linear head.
+
+    Args:
+        vocab_size: How many tokens there are.
+        backbone: A layer or network, or any module with their call, `input_size`, `output_size` and `batch_first`.
+        tie_weights: Whether the head shares the embedding's matrix.
+        logit_cap: If given, the logits are squashed softly to within ± this.
+        dropout: The rate at which the backbone's inputs and outputs are dropped.
+    """
+
+    batch_first = True
+    tokenizer: Any = None
+
+    def __init__(
+        self,
+        vocab_size: int,
+        backbone: Any,
+        *,
+        tie_weights: bool = False,
+        logit_cap: float | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_sizes(vocab_size=vocab_size)
+        missing = [name for name in ("input_size", "output_size", "batch_first") if not hasattr(backbone, name)]
+        if missing:
+            raise TypeError(f"the backbone lacks {', '.join(missing)}; convert torch.nn layers with recurra.from_torch")
+        refuse_bidirectional(backbone, "a language model")
+        if tie_weights and backbone.input_size != backbone.output_size:
+            raise ValueError(f"tie_weights needs equal widths, got {backbone.input_size} and {backbone.output_size}")
+        self.vocab_size = vocab_size
+        self.config = {"vocab_size": vocab_size, "tie_weights": tie_weights, "logit_cap": logit_cap, "dropout": dropout}
+        small = (2 / (5 * backbone.output_size)) ** 0.5
+        self.embedding = nn.Embedding(vocab_size, backbone.input_size)
+        self.backbone = backbone
+        self.head = normal_linear(backbone.output_size, vocab_size, False, small)
+        self.dropout = nn.Dropout(dropout)
+        self._capped = trace_map(gating.soft_cap, 1, constants=(logit_cap,)) if logit_cap else None
+        if tie_weights:
+            self.embedding.weight = self.head.weight
+        elif isinstance(backbone, xLSTM):  # A plain layer has no norm at its input, and wants it at unit scale.
+            nn.init.normal_(self.embedding.weight, std=small)
+
+    def forward(
+        self, ids: Tensor, state: Any = None, *, lengths: Lengths = None, resets: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """Map `ids` (B, T) to next-token logits (B, T, vocab_size) and the backbone's state. `resets` is (B, T)."""
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
+            raise ValueError(f"ids must be an integer tensor of shape (B, T), got {describe(ids)}")
+        lengths, resets = check_lengths(lengths, ids), check_resets(resets, ids.shape, ids.device)
+        x = self.dropout(self._embed(fill_padding(ids.to(torch.int64), lengths)))
+        if self.backbone.batch_first:
+            y, state = self.backbone(x, state, lengths=lengths, resets=resets)
+        else:
+            y, state = self.backbone(
+                x.transpose(0, 1), state, lengths=lengths, resets=resets if resets is None else resets.T
+            )
+            y = y.transpose(0, 1)
+        logits = self.head(self.dropout(y), lengths)
+        return logits if self._capped is None else pointwise(self._capped, logits), state
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        try:
+            return self.embedding(ids)
+        except IndexError:
+            found = f"{int(ids.min())} to {int(ids.max())}"
+            raise ValueError(f"ids must be between 0 and {self.vocab_size - 1}, got {found}") from None

@@ -1,0 +1,129 @@
+"""The parts of a block that mix information over time. Each maps (B, T, dim) and a state to the same."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recurra import ops
+from recurra.equations import gating
+from recurra.kernels.traced import trace_map
+from recurra.nn.architecture import Architecture
+from recurra.nn.mlstm import run_heads
+from recurra.nn.parts import BlockLinear, CausalConv, Linear, Norm, for_gate, forget_bias, normal_linear
+from recurra.ops.checks import describe
+from recurra.ops.layers import pointwise
+
+
+class ConvolvedState(NamedTuple):
+    """The state of a paper block: its cell's, and the convolution's last inputs (B, conv_width − 1, width)."""
+
+    cell: Any
+    history: Tensor
+
+
+def _unpack(state: Any) -> tuple[Any, Any]:
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(f"this block's state must hold (cell, history), got {describe(state)}")
+    return (None, None) if state is None else state
+
+
+def _no_history(x: Tensor) -> Tensor:
+    return x.new_zeros(x.shape[0], 0, x.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _gate_map(input_size: int, input_bias: Tensor, forget_gate: str) -> Linear:
+    """The map to each head's input gate, then to each head's forget gate."""
+    gates = normal_linear(input_size, 2 * len(input_bias), True, 0.0)
+    gates.bias.data.copy_(torch.cat([input_bias, forget_bias(len(input_bias), forget_gate)]))
+    return gates
+
+
+class mLSTMMixer(nn.Module):
+    """The paper's mLSTM block: project up, convolve, remember, gate, project down."""
+
+    def __init__(self, design: Architecture) -> None:
+        super().__init__()
+        inner, size, small = design.inner_dim, design.qkv_block_size, design.small_deviation
+        self.forget_gate = design.forget_gate
+        self.up, self.up_gate = (normal_linear(design.dim, inner, design.bias, small) for _ in range(2))
+        self.conv = CausalConv(inner, design.conv_width) if design.conv_width else None
+        self.q, self.k, self.v = (BlockLinear(inner // size, size, size, design.bias, small) for _ in range(3))
+        self.gates = _gate_map(3 * inner, 0.1 * torch.randn(design.num_heads), design.forget_gate)
+        self.head_norm = Norm(inner, groups=design.num_heads, eps=design.norm_eps)
+        self.skip = nn.Parameter(torch.ones(inner))
+        self.down = normal_linear(inner, design.dim, design.bias, design.deep_deviation)
+        self._silu = trace_map(gating.activated, 1, constants=("silu",))
+        self._gated = trace_map(gating.gated_with_skip, 3, unit_params=1)
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
+        memory, history = _unpack(state)
+        u = self.up(x, lengths)
+        if self.conv is None:
+            convolved, history = pointwise(self._silu, u), _no_history(u)
+        else:
+            convolved, history = self.conv(u, history, lengths, resets)
+        q, k, v = self.q(convolved), self.k(convolved), self.v(u)
+        # The gates read [q; k; v]; a sum of three products spares joining them.
+        from_q, from_k, from_v = self.gates.weight.chunk(3, 1)
+        gates = ops.linear(q, from_q, self.gates.bias) + ops.linear(k, from_k) + ops.linear(v, from_v)
+        h, memory = run_heads(q, k, v, gates, memory, self.forget_gate, lengths, resets)
+        y = pointwise(self._gated, self.up_gate(x, lengths), self.head_norm(h), convolved, self.skip)
+        return self.down(y, lengths), ConvolvedState(memory, history)
+
+
+class LargeMixer(nn.Module):
+    """The mLSTM of xLSTM 7B: dense maps, soft-capped gates, a sigmoid output gate and no convolution."""
+
+    def __init__(self, design: Architecture) -> None:
+        super().__init__()
+        dim, inner, bias, small = design.dim, design.inner_dim, design.bias, design.small_deviation
+        self.forget_gate = design.forget_gate
+        self.q, self.k = (normal_linear(dim, design.key_dim, bias, small) for _ in range(2))
+        self.v, self.output_gate = (normal_linear(dim, inner, bias, small) for _ in range(2))
+        self.gates = _gate_map(dim, torch.full((design.num_heads,), -10.0), design.forget_gate)
+        self.head_norm = Norm(inner, groups=design.num_heads, bias=bias, eps=design.norm_eps)
+        self.down = normal_linear(inner, dim, bias, design.deep_deviation)
+        self._capped = trace_map(gating.soft_cap, 1, constants=(design.gate_cap,)) if design.gate_cap else None
+        self._gated = trace_map(gating.gated, 2, constants=("sigmoid",))
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
+        q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
+        gates = gates if self._capped is None else pointwise(self._capped, gates)
+        h, state = run_heads(q, k, v, gates, state, self.forget_gate, lengths, resets)
+        return self.down(pointwise(self._gated, self.output_gate(x, lengths), self.head_norm(h)), lengths), state
+
+
+class sLSTMMixer(nn.Module):
+    """The paper's sLSTM block. The gates i and f see the convolved input, and z and o the input itself."""
+
+    def __init__(self, design: Architecture, index: int) -> None:
+        super().__init__()
+        heads, width = design.slstm_heads, design.dim // design.slstm_heads
+        self.forget_gate, self.gradient_clip = design.forget_gate, design.gradient_clip
+        self.conv = CausalConv(design.dim, design.slstm_conv_width) if design.slstm_conv_width else None
+        self.if_gates, self.zo_gates = (
+            BlockLinear(heads, width, 2 * width, True, design.small_deviation) for _ in range(2)
+        )
+        self.recurrent = nn.Parameter(torch.zeros(heads, width, 4, width))
+        self.head_norm = Norm(design.dim, groups=heads, eps=design.norm_eps)
+        # Each head spans long and short memories; deeper blocks have more of the long ones.
+        power = 0.3 + 1.3 * index / max(design.num_blocks - 1, 1)
+        bias = for_gate(5 - 12 * torch.linspace(0, 1, width) ** power, design.forget_gate)
+        self.if_gates.bias.data.view(heads, 2, width)[:, 1] = bias  # type: ignore[union-attr]
+
+    def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
+        memory, history = _unpack(state)
+        convolved, history = (x, _no_history(x)) if self.conv is None else self.conv(x, history, lengths, resets)
+        pairs = (self.recurrent.shape[0], 2, self.recurrent.shape[1])
+        terms = torch.cat([self.if_gates(convolved).unflatten(-1, pairs), self.zo_gates(x).unflatten(-1, pairs)], -2)
+        h, memory = ops.slstm(
+            terms,
+            self.recurrent,
+            memory,
+            forget_gate=self.forget_gate,
+            lengths=lengths,
+            resets=resets,
+            gradient_clip=self.gradient_clip,
+        )
+        return self.head_norm(h.flatten(2)), ConvolvedState(memory, history)

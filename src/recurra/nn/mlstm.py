@@ -1,0 +1,118 @@
+"""The mLSTM layer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recurra import ops
+from recurra.equations import gating
+from recurra.kernels.reference.sequences import reverse, reverse_resets
+from recurra.kernels.traced import trace_map
+from recurra.nn.parts import Linear, forget_bias
+from recurra.nn.stack import Stack
+from recurra.ops.checks import check_choice, check_dtype, check_heads, check_sizes
+from recurra.ops.layers import pointwise
+from recurra.ops.recurrences import FORGET_GATES
+
+
+class mLSTMLayerState(NamedTuple):
+    """`ops.mLSTMState` for every direction of every layer, stacked on a first axis."""
+
+    c: Tensor
+    n: Tensor
+    m: Tensor
+
+
+def run_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    state: Sequence[Tensor] | None,
+    forget_gate: str,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+) -> tuple[Tensor, ops.mLSTMState]:
+    """`ops.mlstm` with the heads side by side in the last axis. `gates` holds the input gates, then the forget gates."""
+    i, f = gates.chunk(2, -1)
+    q, k, v = (x.unflatten(-1, (i.shape[-1], x.shape[-1] // i.shape[-1])) for x in (q, k, v))
+    h, final = ops.mlstm(q, k, v, i, f, state, forget_gate=forget_gate, lengths=lengths, resets=resets)
+    return h.flatten(2), final
+
+
+class _Direction(nn.Module):
+    def __init__(self, input_size: int, layer: "mLSTM", **factory: Any) -> None:
+        super().__init__()
+        self.forget_gate = layer.forget_gate
+        self.q, self.k = (Linear(input_size, layer.key_size, layer.bias, **factory) for _ in range(2))
+        self.v, self.output_gate = (Linear(input_size, layer.hidden_size, layer.bias, **factory) for _ in range(2))
+        self.gates = Linear(input_size, 2 * layer.num_heads, layer.bias, **factory)
+        self.projection = Linear(layer.hidden_size, layer.proj_size, False, **factory) if layer.proj_size else None
+        self._gated = trace_map(gating.gated, 2, constants=("sigmoid",))
+        if layer.bias:
+            self.gates.bias.data[layer.num_heads :] = forget_bias(layer.num_heads, layer.forget_gate)
+
+    def forward(
+        self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None
+    ) -> Sequence[Tensor]:
+        check_dtype(x, self.q.weight)
+        q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
+        h, final = run_heads(q, k, v, gates, state or None, self.forget_gate, lengths, resets)
+        y = pointwise(self._gated, self.output_gate(x, lengths), h)
+        return y if self.projection is None else self.projection(y, lengths), *final
+
+
+class mLSTM(Stack):
+    """The xLSTM paper's matrix-memory layer, with the arguments of `torch.nn.LSTM`.
+
+    Queries, keys, values and gates are linear maps of the input, and the result passes through a sigmoid output gate.
+
+    Args:
+        num_heads: How many independent memories share `hidden_size`.
+        forget_gate: "sigmoid" or "exp".
+        key_size: The width of the keys over all heads; `hidden_size` by default.
+    """
+
+    State = mLSTMLayerState
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        num_heads: int = 1,
+        forget_gate: str = "sigmoid",
+        key_size: int | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size)
+        self.num_heads, self.key_size = num_heads, hidden_size if key_size is None else key_size
+        self.forget_gate = check_choice("forget_gate", forget_gate, FORGET_GATES)
+        check_sizes(key_size=self.key_size)
+        check_heads("hidden_size", hidden_size, num_heads)
+        check_heads("key_size", self.key_size, num_heads)
+        self.layers = nn.ModuleList(_Direction(size, self, device=device, dtype=dtype) for size in self._input_sizes())
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), "num_heads", "forget_gate", "key_size"]
+
+    def _state_shapes(self) -> list[tuple[int, ...]]:
+        memory = (self.num_heads, self.key_size // self.num_heads, self.hidden_size // self.num_heads)
+        return [memory, memory[:2], memory[:1]]
+
+    def _run(
+        self, index: int, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None
+    ) -> Sequence[Tensor]:
+        if index % self.directions == 0:
+            return self.layers[index](x.contiguous(), state, lengths, resets)
+        y, *final = self.layers[index](reverse(x, lengths), state, lengths, reverse_resets(resets, lengths))
+        return reverse(y, lengths), *final

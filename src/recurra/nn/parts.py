@@ -1,0 +1,73 @@
+"""The small modules that blocks are made of."""
+
+import torch
+from torch import Tensor, nn
+
+from recurra.ops import layers as ops
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear` on recurra's matrix kernel. Given `lengths`, it skips the padding of a (B, T, I) input."""
+
+    def forward(self, input: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return ops.linear(input, self.weight, self.bias, lengths=lengths)
+
+
+def normal_linear(input_size: int, output_size: int, bias: bool, deviation: float) -> Linear:
+    """A linear map with normal weights and a zero bias."""
+    layer = Linear(input_size, output_size, bias)
+    nn.init.normal_(layer.weight, std=deviation)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class BlockLinear(nn.Module):
+    """A block-diagonal linear map; `weight` is (blocks, out, in)."""
+
+    def __init__(self, blocks: int, input_size: int, output_size: int, bias: bool, deviation: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(blocks, output_size, input_size).normal_(std=deviation))
+        self.bias = nn.Parameter(torch.zeros(blocks * output_size)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.block_linear(x, self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    """Layer norm, or RMS norm if not `centre`, taken over each of `groups` equal slices of the last axis."""
+
+    def __init__(self, dim: int, *, groups: int = 1, centre: bool = True, bias: bool = False, eps: float = 1e-5):
+        super().__init__()
+        if groups < 1 or dim % groups:
+            raise ValueError(f"dim must be a multiple of groups, got {dim} and {groups}")
+        self.groups, self.centre, self.eps = groups, centre, eps
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.norm(x, self.weight, self.bias, self.groups, self.centre, self.eps)
+
+
+class CausalConv(nn.Module):
+    """A depthwise convolution over the last `width` steps, followed by SiLU; `weight` is (dim, width)."""
+
+    def __init__(self, dim: int, width: int) -> None:
+        super().__init__()
+        bound = width**-0.5
+        self.weight = nn.Parameter(torch.empty(dim, width).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound))
+
+    def forward(
+        self, x: Tensor, history: Tensor | None, lengths: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return ops.causal_conv(x, self.weight, self.bias, history, lengths, resets)
+
+
+def forget_bias(count: int, forget_gate: str) -> Tensor:
+    """Biases that spread the forget gates from σ(3) to σ(6), whichever function the gate applies."""
+    return for_gate(torch.linspace(3, 6, count), forget_gate)
+
+
+def for_gate(sigmoid_bias: Tensor, forget_gate: str) -> Tensor:
+    return sigmoid_bias if forget_gate == "sigmoid" else nn.functional.logsigmoid(sigmoid_bias)

@@ -1,0 +1,79 @@
+"""The one place where a backend is chosen."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from recurra.ops.checks import check_choice
+
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+_PACKAGES = {"reference": "recurra.kernels.reference", "cpu": "recurra.kernels.cpu", "triton": "recurra.kernels.gpu"}
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None  # Set here and not on the class, which torch.compile cannot follow.
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Run this thread's calls on "reference" (plain PyTorch), "cpu" (Numba) or "triton"; None picks by device."""
+    if name is not None:
+        import_module(_PACKAGES[check_choice("backend", name, _PACKAGES)])
+    previous, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+@cache
+def _imports(name: str) -> bool:
+    try:
+        import_module(_PACKAGES[name])
+    except (ImportError, OSError) as error:
+        warnings.warn(f"recurra's {name} kernels did not load ({error}); plain PyTorch runs instead", stacklevel=2)
+        return False
+    return True
+
+
+def _available(name: str) -> bool:
+    return _imports(name)
+
+
+# What `torch.compiler.assume_constant_result` does, without its second of imports.
+_available._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def backend_for(x: Tensor) -> str:
+    """The name of the backend that should run on `x`."""
+    device = "cpu" if x.is_cpu else x.device.type
+    name, default = _choice.name, _DEFAULTS.get(device, "reference")
+    if name is None:
+        return default if _available(default) else "reference"
+    if name not in ("reference", default) and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
+        raise ValueError(f"the {name!r} backend cannot run on {device} tensors; use {default!r}")
+    return name
+
+
+def kernels(backend: str, operation: str) -> Any:
+    """The backend's module for an operation, or None if it leaves that operation to the reference."""
+    if backend == "cpu":
+        from recurra.kernels import cpu
+
+        return getattr(cpu, operation, None)
+    if backend == "triton":
+        from recurra.kernels import gpu
+
+        return getattr(gpu, operation, None)
+    return None

@@ -1,0 +1,105 @@
+"""Checks at the boundary. Each error says what arrived and what was expected."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Lengths = Sequence[int] | Tensor | None
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_sizes(minimum: int = 1, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not hasattr(size, "__index__") or isinstance(size, bool):
+            raise TypeError(f"{name} must be an integer, got {size!r}")
+        if size < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, got {size}")
+
+
+def check_heads(name: str, width: int, num_heads: int) -> None:
+    check_sizes(num_heads=num_heads)
+    if width % num_heads:
+        raise ValueError(f"{name} must be a multiple of num_heads, got {width} and {num_heads}")
+
+
+def check_shape(name: str, value: Any, shape: tuple[int | str, ...]) -> None:
+    """`value` must be a floating-point tensor of this shape, in which a string names a free axis."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, got {describe(value)}")
+    if value.ndim == len(shape):
+        for size, expected in zip(value.shape, shape):  # noqa: B905
+            if not isinstance(expected, str) and size != expected:
+                break
+        else:
+            return
+    raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), got {tuple(value.shape)}")
+
+
+def check_dtype(x: Tensor, weight: Tensor) -> None:
+    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+        raise ValueError(f"the input is {x.dtype}, but the weights are {weight.dtype}; convert one of them")
+
+
+def check_state(state: Any, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
+    """The state's fields, or none if it is None. A state of one field may be a bare tensor."""
+    if state is None:
+        return ()
+    fields = (state,) if isinstance(state, Tensor) else state
+    if not isinstance(fields, tuple | list) or len(fields) != len(names):
+        raise TypeError(f"the state must be None or hold the tensors ({', '.join(names)}), got {describe(state)}")
+    for name, field, shape in zip(names, fields, shapes, strict=True):
+        check_shape("the state's " + name, field, shape)
+    return tuple(fields)
+
+
+def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
+    """`lengths` as int64 on the device of `x` (B, T, ...)."""
+    if lengths is None:
+        return None
+    batch, steps = x.shape[:2]
+    values = torch.as_tensor(lengths)
+    if values.shape != (batch,) or (batch and (values.is_floating_point() or values.dtype == torch.bool)):
+        raise ValueError(f"lengths must hold one integer for each of {batch} rows, got {describe(values)}")
+    values = values.long()
+    valid = ((values >= 0) & (values <= steps)).all()
+    if torch.compiler.is_compiling():
+        torch._assert_async(valid, "lengths must be between 0 and the number of steps")
+    elif not (torch._C._functorch.is_batchedtensor(values) or values.is_meta or valid):
+        raise ValueError(f"lengths must be between 0 and {steps}, got {int(values.min())} to {int(values.max())}")
+    return values.to(x.device)
+
+
+def check_resets(resets: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor | None:
+    if resets is None:
+        return None
+    flags = torch.as_tensor(resets)
+    if flags.dtype != torch.bool or flags.shape != tuple(shape):
+        raise ValueError(f"resets must be a torch.bool tensor of shape {tuple(shape)}, got {describe(flags)}")
+    return flags.to(device)
+
+
+def check_clip(gradient_clip: float | None) -> float | None:
+    if gradient_clip is not None and not gradient_clip > 0:
+        raise ValueError(f"gradient_clip must be positive or None, got {gradient_clip!r}")
+    return gradient_clip
+
+
+def check_weight(module: torch.nn.Module, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Read a weight afresh, since it may have been replaced or parametrised."""
+    weight = getattr(module, name)
+    if weight.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
+    return weight
