@@ -5,6 +5,7 @@ Until they all have, readers prefer the committed copies, so at no moment is the
 """
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -50,7 +51,7 @@ def write(
     folder, files = Path(folder).expanduser(), files or {}
     unique, tied = _untie(tensors)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "kind": kind, "config": dict(config)}
-    text = json.dumps({**header, "tied": tied, "files": sorted(files)}, indent=2) + "\n"
+    text = json.dumps({**header, "tied": tied, "files": sorted(files)}, indent=2, default=_plain) + "\n"
     staging = folder / _STAGING
     with _explaining_failed_save(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +83,9 @@ def read(folder: PathLike, kind: str | None = None, *, dtype: torch.dtype | None
             if kind not in (None, header["kind"]):
                 raise InputError(f"{folder} holds a saved {header['kind']}, not a {kind}")
             with open_tensors(_locate(folder, WEIGHTS)) as weights:
-                tensors = {name: cast(weights.get_tensor(name), dtype) for name in weights.offset_keys()}
+                # Largest first, so that a conversion's second copy is small by the time that memory is full.
+                names = sorted(weights.keys(), key=lambda name: -math.prod(weights.get_slice(name).get_shape()))
+                tensors = {name: _cast(weights.get_tensor(name), dtype) for name in names}
             files = {name: _locate(folder, name).read_bytes() for name in header["files"]}
     except OSError as error:
         raise InputError(f"cannot read the model in {folder}: {error}") from error
@@ -145,9 +148,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.chmod(mode)
 
 
-def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Convert a floating-point tensor, and leave any other alone."""
     return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy number as JSON takes it."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a saved config holds only numbers, text and lists of them, not {value!r}")
+    return value.tolist()
 
 
 def _untie(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
