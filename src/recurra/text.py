@@ -18,6 +18,9 @@ def encoding_of(data: bytes, name: object) -> str:
     return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
-def decode(data: bytes, name: object) -> str:
-    """`data` as the text it is."""
-    return data.decode(encoding_of(data, name))
+def decode(data: bytes, name: object, encoding: str | None = None) -> str:
+    """`data` as the text it is, or as text in `encoding` if the user named one."""
+    try:
+        return data.decode(encoding or encoding_of(data, name)).removeprefix("\ufeff")
+    except (LookupError, UnicodeDecodeError) as error:
+        raise InputError(f"{name} cannot be read as {encoding}: {error}") from error

@@ -1,0 +1,144 @@
+"""`recurra lm`: train, generate and eval."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(help="Language models: train on text, generate, and score.", no_args_is_help=True)
+
+Texts = Annotated[list[Path], Argument(metavar="TEXT", help="Text files, .gz files or folders.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, an official xLSTM checkpoint or a hub id.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, Option(help="Convert the weights as they load.")]
+# What a model writes must not be able to steer the terminal.
+_CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
+
+
+def _model_option(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Model (by default it follows from the text and the budget)")
+
+
+def _tuning_option(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Training (by default it follows from the text and the budget)")
+
+
+def _hardware_option(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Hardware")
+
+
+@app.command()
+def train(
+    texts: Texts,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to save the model in.")],
+    minutes: Annotated[float | None, Option(help="Budget in time. By default 1 to 10, by the text's size.")] = None,
+    steps: Annotated[int | None, Option(help="Budget in steps, for a run that repeats exactly.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, if there is one.")] = False,
+    start: Annotated[str | None, Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="bytes (the default), bpe:SIZE to learn one, a tokenizer.json or a hub name.")
+    ] = None,
+    held_out: Annotated[float, Option(help="The share at the end of each file kept for validation.")] = 0.1,
+    seed: Annotated[int | None, Option(help="Seeds the weights, the order of the text and dropout.")] = None,
+    checkpoint_seconds: Annotated[float, Option(help="Time between checkpoints.")] = 60.0,
+    quiet: Annotated[bool, Option("--quiet", help="Print nothing but errors.")] = False,
+    architecture: Annotated[str | None, _model_option("xlstm, xlstm-large, lstm or gru.")] = None,
+    size: Annotated[str | None, _model_option("One of the paper's: 125M, 350M, 760M or 1.3B.")] = None,
+    dim: Annotated[int | None, _model_option("Width.")] = None,
+    blocks: Annotated[int | None, _model_option("Blocks or layers.")] = None,
+    ratio: Annotated[str | None, _model_option("mLSTM to sLSTM blocks, such as 7:1.")] = None,
+    dropout: Annotated[float | None, _model_option("Dropout rate.")] = None,
+    context: Annotated[int | None, _tuning_option("Tokens that the gradient spans.")] = None,
+    batch_size: Annotated[int | None, _tuning_option("Rows a step, over all processes and accumulation.")] = None,
+    optimizer: Annotated[str | None, _tuning_option("muon or adamw.")] = None,
+    learning_rate: Annotated[float | None, _tuning_option("Peak learning rate.")] = None,
+    weight_decay: Annotated[float | None, _tuning_option("Decoupled weight decay.")] = None,
+    validations: Annotated[int | None, _tuning_option("How many times to validate.")] = None,
+    device: Annotated[str, _hardware_option("auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[str | None, _hardware_option("float32 or bfloat16 (the default on a GPU).")] = None,
+    accumulate: Annotated[int | None, _hardware_option("Split each step into this many batches.")] = None,
+    recompute: Annotated[bool | None, _hardware_option("Activation checkpointing.", "--recompute")] = None,
+    shard: Annotated[bool | None, _hardware_option("Under torchrun, use FSDP2 instead of DDP.", "--shard")] = None,
+) -> None:
+    """Train a language model on text. Ctrl-C saves the run, and --resume continues it."""
+    options = {name: value for name, value in locals().items() if name not in ("texts", "start", "quiet")}
+    from recurra import language
+    from recurra.training import Interrupted
+
+    model = None if start is None else _open(start, "float32", "cpu")
+    try:
+        language.train(texts, model=model, progress=not quiet, **options)
+    except Interrupted as interruption:
+        typer.echo(f"Training was {interruption}. The same command with --resume continues it.", err=True)
+        raise typer.Exit(128 + interruption.signal_number) from None
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    max_tokens: Annotated[int, Option(help="At most this many new tokens.")] = 500,
+    temperature: Annotated[float, Option(help="Lower is safer and higher wilder; 0 is greedy.")] = 0.8,
+    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this much probability.")] = 1.0,
+    seed: Annotated[int | None, Option(help="Makes the draws repeat.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    dtype: Dtype = None,
+    device: Device = "auto",
+) -> None:
+    """Print a prompt, then the model's continuation as it is written."""
+    from recurra import language
+
+    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    print_continuation(prompt, language.stream(_open(model, dtype, device), prompt, stop=stop or (), **options))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    texts: Texts,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    last: Annotated[float, Option(help="Score only this share of each file; training holds out the last 0.1.")] = 1.0,
+    window: Annotated[int | None, Option(help="Clear the state after every so many tokens.")] = None,
+    dtype: Dtype = None,
+    device: Device = "auto",
+) -> None:
+    """Score a model on each file, with its state carried from start to end."""
+    from recurra import language
+
+    scores = language.evaluate(_open(model, dtype, device), texts, last=last, window=window)
+    total = sum(scores.values(), language.Score())
+    formats = {"bytes": ",", "tokens": ",", "nats_per_byte": ".4f", "bits_per_byte": ".4f", "perplexity": ",.3f"}
+    if as_json:
+
+        def figures(score: language.Score) -> dict[str, float | None]:
+            return {name: x if math.isfinite(x := getattr(score, name)) else None for name in formats}
+
+        files = [{"file": name, **figures(score)} for name, score in scores.items()]
+        typer.echo(json.dumps({"files": files, "total": figures(total)}, indent=2))
+        return
+    typer.echo("".join(f"{name.replace('_per_', '/'):>12}" for name in formats) + "  file")
+    for file, score in [*scores.items(), *([("(total)", total)] if len(scores) > 1 else [])]:
+        typer.echo("".join(f"{getattr(score, name):>12{form}}" for name, form in formats.items()) + f"  {file}")
+
+
+def print_continuation(prompt: str, pieces: Iterable[str]) -> None:
+    sys.stdout.write(prompt)
+    for piece in pieces:
+        sys.stdout.write(piece.translate(_CONTROL_CHARACTERS))
+        sys.stdout.flush()
+    sys.stdout.write("\n")
+
+
+def _open(source: str, dtype: str | None, device: str) -> Any:
+    import torch
+
+    from recurra import io
+    from recurra.training import pick_device
+
+    return io.load(source, dtype=dtype and getattr(torch, dtype), device=pick_device(device))

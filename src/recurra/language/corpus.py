@@ -1,0 +1,45 @@
+"""A tokenised corpus: two files of ids, mapped into memory, so that it may be larger than memory."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from recurra import storage
+from recurra.language.documents import Document, encode
+from recurra.language.tokenizer import Tokenizer
+
+BPE_CHARACTERS = 10**8  # More text hardly changes which merges are learnt, and learning holds every word in memory.
+
+
+class Corpus(NamedTuple):
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+def write_corpus(folder: Path, documents: Sequence[Document], tokenizer: Tokenizer, held_out: float) -> None:
+    """Tokenise the documents, with the last share `held_out` of each set apart."""
+    for part in Corpus._fields:
+        with storage.replacing(folder / f"{part}.ids") as scratch, scratch.open("wb") as file:
+            for document in documents:
+                boundary = document.boundary(held_out)
+                start, stop = (0, boundary) if part == "training" else (boundary, document.characters)
+                for ids in encode(document.pieces(start, stop), tokenizer) if start < stop else []:
+                    file.write(ids.astype(_id_type(tokenizer)).tobytes())
+
+
+def open_corpus(folder: Path, tokenizer: Tokenizer) -> Corpus:
+    paths, dtype = [folder / f"{part}.ids" for part in Corpus._fields], _id_type(tokenizer)
+    return Corpus(*(np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype) for path in paths))
+
+
+def training_text(documents: Sequence[Document], held_out: float) -> Iterator[str]:
+    """Text to learn a tokenizer from: the same share of every document, and none of what is held out."""
+    share = min(1.0, BPE_CHARACTERS / sum(document.characters for document in documents))
+    for document in documents:
+        yield from document.pieces(0, round(document.boundary(held_out) * share))
+
+
+def _id_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.vocab_size - 1)

@@ -1,0 +1,118 @@
+"""Continuing prompts, a token at a time."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from recurra.errors import InputError
+from recurra.language.models import tokenizer_of
+from recurra.language.sampling import Sampler
+from recurra.language.scoring import TOKENS_AT_ONCE
+from recurra.language.tokenizer import Tokenizer
+from recurra.nn import LanguageModel, Stepper
+
+
+@overload
+def generate(model: LanguageModel, prompts: str = "", **options: Any) -> str: ...
+@overload
+def generate(model: LanguageModel, prompts: Sequence[str], **options: Any) -> list[str]: ...
+def generate(model: LanguageModel, prompts: str | Sequence[str] = "", **options: Any) -> str | list[str]:
+    """The continuation of a prompt, or of each of a batch of prompts of any lengths. Takes the options of `stream`."""
+    if isinstance(prompts, str):
+        return "".join(stream(model, prompts, **options))
+    pieces: list[list[str]] = [[] for _ in prompts]
+    for row, piece in _continue(model, prompts, **options):
+        pieces[row].append(piece)
+    return ["".join(row) for row in pieces]
+
+
+def stream(model: LanguageModel, prompt: str = "", **options: Any) -> Iterator[str]:
+    """The continuation of a prompt in pieces, each as soon as it is whole characters and cannot be a stop text.
+
+    Args:
+        max_tokens: At most this many new tokens (500).
+        temperature: Below 1 is safer and above 1 wilder; 0 always takes the likeliest token (0.8).
+        top_k: Draw only from this many likeliest tokens.
+        top_p: Draw only from the likeliest tokens that hold this much probability.
+        seed: Makes the draws repeat.
+        stop: A text, or several; generation ends before the first to appear, or at the tokenizer's end mark.
+    """
+    return (piece for _, piece in _continue(model, [prompt], **options))
+
+
+def _continue(
+    model: LanguageModel,
+    prompts: Sequence[str],
+    *,
+    max_tokens: int = 500,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+) -> Iterator[tuple[int, str]]:
+    """Check the options and read the prompts now; the iterator then yields (row, piece)."""
+    sampler, tokenizer = Sampler(temperature, top_k, top_p), tokenizer_of(model)
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    if max_tokens < 0:
+        raise InputError(f"max_tokens must be at least 0, got {max_tokens}")
+    if not all(stops):
+        raise InputError("a stop text cannot be empty")
+    if not prompts:
+        return iter(())
+    seeds = Random(seed)
+    rows = [_Row(prompt, tokenizer, stops, Random(seeds.getrandbits(64))) for prompt in prompts]
+    return _decode(_prefilled(model, [row.prompt[:-1] for row in rows]), rows, sampler, max_tokens)
+
+
+def _prefilled(model: LanguageModel, prompts: list[list[int]]) -> Stepper:
+    ids = pad_sequence([torch.tensor(prompt, dtype=torch.long) for prompt in prompts], batch_first=True)
+    lengths, span = torch.tensor([len(prompt) for prompt in prompts]), max(TOKENS_AT_ONCE // len(prompts), 16)
+    stepper = Stepper(model, len(prompts), share_weights=True)
+    for start in range(0, ids.shape[1], span):
+        stepper.prefill(ids[:, start : start + span], lengths=(lengths - start).clamp(0, span))
+    return stepper
+
+
+def _decode(stepper: Stepper, rows: list["_Row"], sampler: Sampler, max_tokens: int) -> Iterator[tuple[int, str]]:
+    latest = np.array([row.prompt[-1] for row in rows], np.int64)
+    ids = torch.from_numpy(latest)
+    running, vocab_size = list(enumerate(rows)), rows[0].tokenizer.vocab_size  # A model may have spare ids.
+    for _ in range(max_tokens):
+        logits = stepper(ids).float().cpu().numpy()
+        for index, row in running:
+            latest[index] = token = sampler(logits[index, :vocab_size], row.draw())
+            if piece := row.take(token):
+                yield index, piece
+        if not (running := [entry for entry in running if not entry[1].finished]):
+            break
+    yield from ((index, row.held) for index, row in running if row.held)
+
+
+class _Row:
+    """One prompt's continuation: it turns tokens into text, and holds back what may be the start of a stop text."""
+
+    def __init__(self, prompt: str, tokenizer: Tokenizer, stops: list[str], random: Random) -> None:
+        self.prompt = [tokenizer.start_id, *tokenizer.encode(prompt)]
+        self.tokenizer, self.stops, self.draw = tokenizer, stops, random.random
+        self.decode = tokenizer.decoder(self.prompt[1:])
+        self.held, self.finished = "", False
+
+    def take(self, token: int) -> str:
+        if token == self.tokenizer.eos_id:
+            self.finished = True
+            return self.held
+        text = self.held + self.decode(token)
+        if not self.stops:
+            return text
+        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
+            self.finished = True
+            return text[: min(found)]
+        starts = (at for at in range(len(text)) for stop in self.stops if stop.startswith(text[at:]))
+        safe = next(starts, len(text))
+        self.held = text[safe:]
+        return text[:safe]

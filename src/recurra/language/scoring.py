@@ -1,0 +1,134 @@
+"""How well a model predicts text."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from recurra.errors import InputError
+from recurra.language.documents import Paths, encode, find_documents
+from recurra.language.models import device_of, inference, tokenizer_of
+from recurra.nn import LanguageModel
+
+TOKENS_AT_ONCE = 2048  # Over all rows of one call; it bounds the memory that logits take.
+VALIDATION_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Score:
+    """The total loss of a text. Scores add up. Only the figures per byte compare across tokenizers."""
+
+    nats: float = 0.0
+    tokens: int = 0
+    bytes: int = 0  # Of the text as UTF-8.
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(self.nats + other.nats, self.tokens + other.tokens, self.bytes + other.bytes)
+
+    @property
+    def nats_per_byte(self) -> float:
+        return self.nats / self.bytes
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats_per_byte / math.log(2)
+
+    @property
+    def perplexity(self) -> float:
+        """Per token."""
+        return torch.tensor(self.nats / max(self.tokens, 1), dtype=torch.float64).exp().item()
+
+
+def evaluate(model: LanguageModel, paths: Paths, *, last: float = 1.0, window: int | None = None) -> dict[str, Score]:
+    """Score every token of each file, with the state carried from its start to its end.
+
+    Args:
+        last: Score only this share of each file, at its end: 0.1 is what training holds out by default.
+        window: Clear the state after every so many tokens, as a model with that context length is scored.
+    """
+    if not 0 < last <= 1:
+        raise InputError(f"last must be a share of each file, above 0 and at most 1, got {last}")
+    if window is not None and window < 1:
+        raise InputError(f"window must be at least 1 token, got {window}")
+    documents = find_documents(paths)
+    return {
+        str(doc.path): _score(model, doc.pieces(min(doc.boundary(last), doc.characters - 1)), window)
+        for doc in documents
+    }
+
+
+def log_likelihoods(
+    model: LanguageModel, pairs: Sequence[tuple[str, str]], *, batch_size: int = 32
+) -> list[tuple[float, bool]]:
+    """For each (context, continuation): the continuation's log-probability, and whether greedy decoding gives it."""
+    tokenizer = tokenizer_of(model)
+    rows, given = [], []
+    for context, continuation in pairs:
+        before, ids = tokenizer.encode(context), tokenizer.encode(context + continuation)
+        rows.append(torch.tensor([tokenizer.start_id, *ids]))
+        # A token that spans the join belongs to the continuation.
+        given.append(next((i for i, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b), len(before)))
+    results = [(0.0, True)] * len(rows)
+    order = sorted((i for i, row in enumerate(rows) if len(row) > 1), key=lambda i: -len(rows[i]))
+    with inference(model):
+        for start in range(0, len(order), batch_size):
+            batch = order[start : start + batch_size]
+            padded = pad_sequence([rows[i] for i in batch], batch_first=True)  # No step can see the padding after it.
+            losses, greedy, _ = _predict(model, padded)
+            for row, i in enumerate(batch):
+                scored = slice(given[i], len(rows[i]) - 1)
+                results[i] = -losses[row, scored].sum().item(), bool(greedy[row, scored].all())
+    return results
+
+
+def validation_rows(tokens: np.ndarray, limit: int) -> Tensor:
+    """Up to `limit` tokens, as a few long rows from evenly spaced places."""
+    count = min(VALIDATION_ROWS, math.ceil(len(tokens) / TOKENS_AT_ONCE))
+    length = max(min(limit, len(tokens)) // count, 2)
+    starts = np.arange(count) * (len(tokens) // count)
+    return torch.from_numpy(tokens[starts[:, None] + np.arange(length)].astype(np.int64))
+
+
+def mean_loss(model: Any, ids: Tensor) -> float:
+    """Nats a token over the rows of `ids` (B, T + 1)."""
+    return _predict(model, ids)[0].mean().item()
+
+
+def _score(model: LanguageModel, pieces: Iterable[str], window: int | None) -> Score:
+    sizes = []
+
+    def counted() -> Iterator[str]:
+        for piece in pieces:
+            sizes.append(len(piece.encode()))
+            yield piece
+
+    runs = encode(counted(), tokenizer_of(model))
+    ids, state, nats, tokens = next(runs), None, 0.0, 0
+    with inference(model):
+        for run in filter(len, runs):
+            ids = np.concatenate([ids[-1:], run])
+            resets = None if window is None else torch.arange(tokens, tokens + len(run))[None] % window == 0
+            losses, _, state = _predict(model, torch.from_numpy(ids)[None], state, resets)
+            nats, tokens = nats + losses.sum().item(), tokens + len(run)
+    return Score(nats, tokens, sum(sizes))
+
+
+def _predict(model: Any, ids: Tensor, state: Any = None, resets: Tensor | None = None) -> tuple[Tensor, Tensor, Any]:
+    """For ids (B, T + 1): the loss of each next token (B, T), whether it was the likeliest, and the last state."""
+    device, span = device_of(model), math.ceil(TOKENS_AT_ONCE / len(ids))
+    losses, greedy = [], []
+    for start in range(0, ids.shape[1] - 1, span):
+        chunk = ids[:, start : start + span + 1].to(device)
+        logits, state = model(
+            chunk[:, :-1], state, resets=None if resets is None else resets[:, start : start + span].to(device)
+        )
+        logits, targets = logits.flatten(0, 1).float(), chunk[:, 1:].flatten()
+        losses.append(cross_entropy(logits, targets, reduction="none").view(len(ids), -1))
+        greedy.append((logits.amax(1) == logits.gather(1, targets[:, None])[:, 0]).view(len(ids), -1))
+    return torch.cat(losses, 1).cpu().double(), torch.cat(greedy, 1).cpu(), state
