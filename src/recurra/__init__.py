@@ -14,7 +14,7 @@ _EXPORTS = {
         *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "xLSTM", "LanguageModel", "Stepper"],
         *["detach_state", "move_state", "select_rows", "from_torch"],
     ],
-    "forecast": ["Forecaster"],
+    "forecast": ["Forecaster", "read_table"],
     "io": ["save", "load", "from_xlstm", "to_transformers", "export_onnx"],
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names}
@@ -37,6 +37,7 @@ def __dir__() -> list[str]:
 if TYPE_CHECKING:
     from recurra.equations import Cell as Cell
     from recurra.forecast import Forecaster as Forecaster
+    from recurra.forecast import read_table as read_table
     from recurra.io import *  # noqa: F403
     from recurra.nn import *  # noqa: F403
     from recurra.ops import use_backend as use_backend

@@ -54,10 +54,11 @@ class _Tracer(TorchDispatchMode):
         if name in RULES and "out" not in kwargs:
             values = RULES[name](*map(self.value, args), **{key: self.value(item) for key, item in kwargs.items()})
         if values is NotImplemented:
-            if func not in decomposition_table or torch.Tag.nondeterministic_seeded in func.tags:
-                raise Unfusable(name)
             with self:
-                return decomposition_table[func](*args, **kwargs)
+                result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+            if result is NotImplemented:
+                raise Unfusable(name)
+            return result
         result = func(*args, **kwargs)
         for tensor, value in zip(result, values, strict=True) if isinstance(result, tuple) else [(result, values)]:
             if tensor.dtype == torch.bool:

@@ -1,0 +1,108 @@
+"""Layer, head and RMS norms. The backward pass works the statistics out again instead of storing them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from recurra.kernels.cpu.runtime.frames import Floats1, Floats2
+from recurra.kernels.cpu.runtime.kernel import kernel
+from recurra.kernels.cpu.runtime.launch import threads_for
+from recurra.kernels.cpu.runtime.memory import empty, zeros
+from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.simd.vectors import (
+    Array,
+    add,
+    inlined,
+    lane_numbers,
+    load,
+    splat,
+    store,
+    total,
+    vectors,
+    where,
+)
+from recurra.kernels.cpu.tensors import as_rows, like, summed
+
+_WORK = 32  # What an element costs, in multiplications of a matrix product.
+
+
+@inlined
+def _statistics(x: Array, centre: bool, eps: float) -> tuple[float, float]:
+    """The mean, and the reciprocal of the deviation."""
+    sums, squares = splat(0), splat(0)
+    for j in vectors(x):
+        sums += load(x, j)
+    mean = total(sums) / len(x) if centre else 0.0
+    for j in vectors(x):
+        offset = where(lane_numbers(splat(0)) < len(x) - j, load(x, j) - mean, 0)
+        squares += offset * offset
+    return mean, 1 / math.sqrt(total(squares) / len(x) + eps)
+
+
+@kernel
+def _forward(
+    team: Team, width: int, centre: bool, eps: float, x: Floats2, weight: Floats1, bias: Floats1, y: Floats2
+) -> None:
+    for row in share(team, len(x)):
+        for first in range(0, x.shape[1], width):
+            units = slice(first, first + width)
+            values, gain, out = x[row, units], weight[units], y[row, units]
+            mean, factor = _statistics(values, centre, eps)
+            for j in vectors(values):
+                store(out, j, (load(values, j) - mean) * factor * load(gain, j))
+        if bias.size:
+            add(y[row], bias)
+
+
+@kernel
+def _backward(
+    team: Team,
+    width: int,
+    centre: bool,
+    eps: float,
+    x: Floats2,
+    weight: Floats1,
+    dy: Floats2,
+    dx: Floats2,
+    d_weight: Floats2,
+) -> None:
+    for row in share(team, len(x)):
+        for first in range(0, x.shape[1], width):
+            units = slice(first, first + width)
+            values, gain, incoming = x[row, units], weight[units], dy[row, units]
+            out, d_gain = dx[row, units], d_weight[team[RANK], units]
+            mean, factor = _statistics(values, centre, eps)
+            sums, moments = splat(0), splat(0)
+            for j in vectors(values):
+                weighted = load(incoming, j) * ((load(values, j) - mean) * factor)
+                store(d_gain, j, load(d_gain, j) + weighted)
+                sums += load(incoming, j) * load(gain, j)
+                moments += weighted * load(gain, j)
+            shift, slope = total(sums) / width if centre else 0.0, total(moments) / width * factor
+            for j in vectors(values):
+                store(out, j, (load(incoming, j) * load(gain, j) - shift - (load(values, j) - mean) * slope) * factor)
+
+
+def forward(training: bool, groups: int, centre: bool, eps: float, x: Tensor, weight: Tensor, bias: Any) -> Any:
+    y = empty(*x.shape)
+    _forward(threads_for(_WORK * x.numel()), x.shape[-1] // groups, centre, eps, as_rows(x), weight, bias, as_rows(y))
+    return (like(y, x),), ()
+
+
+def backward(
+    gradients: Sequence[Tensor],
+    tape: Any,
+    needed: Any,
+    groups: int,
+    centre: bool,
+    eps: float,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+) -> Any:
+    threads, dy = threads_for(_WORK * x.numel()), as_rows(gradients[0])
+    dx, d_weight = empty(*x.shape), zeros(threads, x.shape[-1])
+    _backward(threads, x.shape[-1] // groups, centre, eps, as_rows(x), weight, dy, as_rows(dx), d_weight)
+    return dx, summed(d_weight), dy.sum(0) if needed[2] else None

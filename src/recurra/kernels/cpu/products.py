@@ -1,0 +1,111 @@
+"""The single-threaded matrix routines that every kernel shares.
+
+The right operand of a product is (panels, k, n). With one panel it is a plain matrix, whose rows or columns have
+adjacent elements. With several it is packed: each panel holds PANEL columns, so that it is read in one stream.
+"""
+
+import torch
+from torch import Tensor
+
+from recurra.kernels.cpu.runtime.frames import Floats2, Floats4, Strided2, Strided3
+from recurra.kernels.cpu.runtime.kernel import kernel, routine
+from recurra.kernels.cpu.runtime.launch import threads_for
+from recurra.kernels.cpu.runtime.memory import empty
+from recurra.kernels.cpu.runtime.team import Team, share
+from recurra.kernels.cpu.simd.host import LANES, PANEL, TILE_ROWS
+from recurra.kernels.cpu.simd.tiles import (
+    DOT_COLUMNS,
+    DOT_ROWS,
+    ROW_TILE,
+    dot_tile,
+    product_tile,
+    row_tile,
+    transpose_tile,
+)
+from recurra.kernels.cpu.simd.vectors import Array, copy, inlined, spliced
+
+# Up to this many rows, packing the right operand costs more than it saves.
+FEW_ROWS = 12
+
+
+@inlined
+def multiply_by_dots(out: Array, a: Array, b: Array, start: Array, scale: float) -> None:
+    rows, columns = out.shape
+    for top in range(0, rows, 4 * DOT_ROWS):
+        for column in range(0, columns, DOT_COLUMNS):
+            for row in range(top, min(top + 4 * DOT_ROWS, rows), DOT_ROWS):
+                dot_tile(out, a, b, start, scale, row, column, min(DOT_ROWS, rows - row))
+
+
+@routine
+def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2, scale: float) -> None:
+    """out = scale·start + a @ b. `start` may be `out`, one row for all, or None."""
+    if b.strides[1] == 4 and b.strides[2] != 4:
+        multiply_by_dots(out, a, b, start, scale)
+        return
+    rows, columns = out.shape
+    done = 0
+    while rows == 1 and done + ROW_TILE <= columns:
+        row_tile(out, a, b, start, scale, 0, done, 1)
+        done += ROW_TILE
+    for column in range(done, columns, PANEL):
+        row = 0
+        while row < rows:
+            left = rows - row
+            # The last two tiles share their rows evenly, as a very low tile is slow.
+            height = left if left <= TILE_ROWS else TILE_ROWS if left >= 2 * TILE_ROWS else (left + 1) >> 1
+            product_tile(out, a, b, start, scale, row, column, height)
+            row += height
+
+
+@routine
+def copy_matrix(team: Team, out: Floats2, source: Strided2) -> None:
+    rows, columns = out.shape
+    if source.strides[1] == 4:
+        for row in range(rows):
+            copy(out[row], source[row])
+        return
+    tiled_rows, tiled_columns = rows & -LANES if source.strides[0] == 4 else 0, columns & -LANES
+    for column in range(0, tiled_columns, LANES):
+        for row in range(0, tiled_rows, LANES):
+            transpose_tile(out, source, row, column)
+    for row in range(0 if tiled_columns < columns else tiled_rows, rows):
+        for column in range(tiled_columns if row < tiled_rows else 0, columns):
+            out[row, column] = source[row, column]
+
+
+@inlined
+def pack_panel(packed: Array, matrix: Array, panel: int) -> None:
+    columns = matrix[:, panel * PANEL : (panel + 1) * PANEL]
+    copy_matrix(packed[panel, : len(matrix), : columns.shape[1]], columns)
+
+
+@spliced
+def columns_from(b: Array, column: int) -> Array:
+    """A right operand without its first columns, which must be whole panels."""
+    return b[:, :, column:] if len(b) == 1 else b[column // PANEL :]
+
+
+@kernel
+def _pack(team: Team, packed: Floats4, matrices: Strided3) -> None:
+    for task in share(team, packed.shape[0] * packed.shape[1]):
+        matrix, panel = divmod(task, packed.shape[1])
+        pack_panel(packed[matrix], matrices[matrix], panel)
+
+
+def plain(matrices: Tensor) -> Tensor:
+    """`matrices` with adjacent elements along one of their two axes."""
+    return matrices if 1 in matrices.stride()[-2:] else matrices.clone(memory_format=torch.contiguous_format)
+
+
+def right_operands(matrices: Tensor | None, rows: int, transposed: bool = False) -> Tensor | None:
+    """(count, k, n) or (k, n) matrices as (count, panels, k, n) operands, for products with `rows` rows in all."""
+    if matrices is None:
+        return None
+    matrices = matrices.mT if transposed else matrices
+    if rows <= FEW_ROWS:
+        return plain(matrices if matrices.ndim == 2 else matrices[:, None])
+    depth, width = matrices.shape[-2:]
+    packed = empty(matrices.numel() // (depth * width), -(-width // PANEL), depth, PANEL)
+    _pack(threads_for(8 * matrices.numel()), packed, matrices)
+    return packed

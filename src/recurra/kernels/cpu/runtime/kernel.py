@@ -1,0 +1,86 @@
+"""Kernels: Numba functions that a team of threads runs on tensors."""
+
+import inspect
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from recurra.kernels.cpu.runtime import frames
+from recurra.kernels.cpu.runtime.cache import compile_function
+from recurra.kernels.cpu.runtime.frames import WORDS, Kind
+from recurra.kernels.cpu.runtime.launch import CALL_WORDS, call_kernel, prepare
+from recurra.kernels.cpu.simd.lanes import I64
+from recurra.kernels.cpu.simd.vectors import inlined
+from recurra.kernels.recording import recording
+
+_ROUTINES: list["Kernel"] = []
+_compiling = threading.RLock()
+body: Any = None  # Each kernel compiles `_entry` with its own `body` and `read_frame`.
+read_frame: Any = None
+
+
+def _entry(frame: Any, team: Any) -> None:
+    body(team, *read_frame(frame))
+
+
+class Kernel:
+    """A function of a team and of arguments of the given kinds. It is compiled, or loaded, on first use."""
+
+    def __init__(self, name: str, function: Callable[..., None], kinds: Sequence[Kind]) -> None:
+        self.name, self.function, self.kinds = name, function, kinds
+        self._format = struct.Struct("q" * CALL_WORDS + frames.frame_format(kinds))
+        self._compiled: Any = None
+
+    @property
+    def address(self) -> int:
+        if self._compiled is None:
+            with _compiling:
+                for other in _ROUTINES if self not in _ROUTINES else ():
+                    llvm.add_symbol(other.name, other.address)
+                names = {"body": inlined(self.function), "read_frame": frames.frame_reader(self.kinds)}
+                self._compiled = self._compiled or compile_function(
+                    self.name, _entry, types.void(WORDS, WORDS), **names
+                )
+        return self._compiled.address
+
+    def __call__(self, threads: int, *arguments: Any) -> None:
+        alive: list[Any] = []
+        words = frames.frame_values(self.kinds, arguments, alive)
+        call = self._format.pack(self.address, self._format.size // 8, threads, *words)
+        prepare(call, threads)()
+        if recording.current is not None:
+            recording.current.note_call(call, threads, alive)
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Make a kernel of a function whose first parameter is its team. Call it with a thread count in the team's place."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    name = f"{function.__module__}.{function.__name__}".replace(".", "_")
+    return Kernel(name, function, [frames.kind_of(parameter.annotation) for parameter in parameters])
+
+
+def emit_solo_call(context: Any, builder: Any, function: Any, kinds: Sequence[Kind], given: Any, values: Any) -> None:
+    """Emit the call of a kernel by a team of one, on a tuple of arguments."""
+    frame = frames.write_frame(context, builder, kinds, given, cgutils.unpack_tuple(builder, values))
+    call_kernel(builder, function, frame, [I64(0), I64(1), I64(0)])
+
+
+def routine(function: Callable[..., None]) -> Any:
+    """A kernel that other kernels call, leaving out the team. They link to it, so it is compiled only once."""
+    shared = kernel(function)
+    _ROUTINES.append(shared)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit_solo_call(context, builder, shared.name, shared.kinds, signature.args[0], values[0])
+
+    @intrinsic
+    def call(_: Any, *arguments: Any) -> Any:
+        return types.void(types.StarArgTuple.from_types(arguments)), build
+
+    return call

@@ -1,0 +1,12 @@
+"""One scan for every cell. It knows a cell only by the address of its program.
+
+Each thread takes whole tasks, a head and a slice of the batch, for all of time. A task keeps one record for each real
+step of each row, ordered by step and then by row, longest row first. So the rows that are still running are always
+the first ones, padding costs nothing, and the records of several steps form one matrix. Products that do not depend on
+the previous step are taken for such a block at a time, while it is in the cache.
+"""
+
+from recurra.kernels.cpu.scan.backward import backward
+from recurra.kernels.cpu.scan.forward import empty_tape, forward
+
+__all__ = ["backward", "empty_tape", "forward"]

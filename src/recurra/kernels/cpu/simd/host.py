@@ -1,0 +1,22 @@
+"""The vector unit that Numba compiles for."""
+
+import os
+import platform
+
+import llvmlite.binding as llvm
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+CPU = config.CPU_NAME or llvm.get_host_cpu_name()  # type: ignore[attr-defined]
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # type: ignore[attr-defined]
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+_flags = FEATURES.split(",")
+# LLVM splits or joins vectors to fit the hardware, so the tests can ask for any width on any machine.
+LANES = int(os.environ.get("RECURRA_LANES") or (16 if "+avx512f" in _flags else 8 if "+avx" in _flags else 4))
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+
+# A product's tile has 6 rows, and as many vectors as leave registers for its operands.
+TILE_ROWS = 6
+TILE_VECTORS = REGISTERS // 8
+PANEL = TILE_VECTORS * LANES
