@@ -1,0 +1,95 @@
+"""recurra's language models in lm-evaluation-harness. Importing this registers the model name "recurra".
+
+`python -m recurra.io.harness` is the harness's own command line with that name added.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from recurra import language, storage
+from recurra.errors import InputError, require
+from recurra.io.saving import load
+from recurra.nn import LanguageModel
+from recurra.training import pick_device
+
+LM: Any = require("lm_eval.api.model", "harness").LM
+# Importing the package of models matters too: the harness lists its own only if nothing is registered yet.
+_normalize_options = require("lm_eval.models.utils", "harness").normalize_gen_kwargs
+_register_model = require("lm_eval.api.registry", "harness").register_model
+
+_AUTOMATIC_BATCH_SIZE = 32
+
+
+@_register_model("recurra")
+class HarnessModel(LM):
+    """Answers the harness's requests. Nothing is truncated: the state carries a context of any length.
+
+    Args:
+        pretrained: A `LanguageModel`, used as it is, or anything that `recurra.load` opens.
+        dtype: The name of the dtype to load in, such as "bfloat16".
+        device: Where to load: "auto", "cpu", "cuda" or "cuda:N".
+        batch_size: How many requests run together, or "auto".
+        max_batch_size: What "auto" stands for.
+    """
+
+    def __init__(
+        self,
+        pretrained: LanguageModel | storage.PathLike,
+        dtype: str | None = None,
+        device: str = "auto",
+        batch_size: int | str = "auto",
+        max_batch_size: int = _AUTOMATIC_BATCH_SIZE,
+    ) -> None:
+        super().__init__()
+        self.batch_size = int(max_batch_size if str(batch_size).startswith("auto") else batch_size)
+        if self.batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, got {self.batch_size}")
+        self.model: Any = pretrained
+        if not isinstance(pretrained, torch.nn.Module):
+            self.model = load(pretrained, dtype=dtype and getattr(torch, dtype, dtype), device=pick_device(device))
+        language.tokenizer_of(self.model)  # Fail before the harness prepares its tasks.
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        return language.log_likelihoods(self.model, [request.args for request in requests], batch_size=self.batch_size)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        pairs = [("", request.args[0]) for request in requests]
+        return [total for total, _ in language.log_likelihoods(self.model, pairs, batch_size=self.batch_size)]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        alike = defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[json.dumps(_generation_options(request.args[1]))].append(index)
+        answers: dict[int, str] = {}
+        for options, indices in alike.items():
+            for start in range(0, len(indices), self.batch_size):
+                batch = indices[start : start + self.batch_size]
+                seed = int(torch.randint(2**62, ()))  # The harness seeds PyTorch.
+                prompts = [requests[index].args[0] for index in batch]
+                texts = language.generate(self.model, prompts, seed=seed, **json.loads(options))
+                answers.update(zip(batch, texts, strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+
+def _generation_options(requested: dict[str, Any]) -> dict[str, Any]:
+    """A task's generation settings as `recurra.language.generate` takes them."""
+    settings = dict(_normalize_options(requested))
+    del settings["do_sample"]  # Normalising has made it a temperature of 0.
+    options = {
+        "max_tokens": settings.pop("max_gen_toks"),
+        "stop": [text for text in settings.pop("until") if text],
+        "temperature": float(settings.pop("temperature", 0)),
+        "top_k": max(settings.pop("top_k", None) or 0, 0) or None,  # Tasks write 0 or -1 for no limit.
+        "top_p": settings.pop("top_p", None) or 1.0,
+    }
+    if settings:
+        raise InputError(f"the task asks for generation settings that recurra lacks: {', '.join(settings)}")
+    return options
+
+
+if __name__ == "__main__":
+    require("lm_eval.__main__", "harness").cli_evaluate()

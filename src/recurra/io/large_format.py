@@ -1,0 +1,144 @@
+"""Checkpoints of `xlstm_large` and of transformers' xLSTM: the architecture of xLSTM 7B."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from recurra.equations.gating import MLSTM_EPSILON
+from recurra.errors import InputError
+from recurra.io.checkpoint import Checkpoint
+from recurra.io.layout import Layout, Plan, check_config, count_blocks
+
+_STACK = "backbone."
+_TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
+_TRANSFORMERS_DEFAULT_LAYERS = 32
+
+
+def plan(checkpoint: Checkpoint) -> Plan:
+    config, language = checkpoint.config, checkpoint.has_any(_STACK)
+    transformers = _TRANSFORMERS_EMBEDDING in checkpoint or (
+        "model_type" in config and "embedding.weight" not in checkpoint
+    )
+    prefix = _STACK if language else ""
+    fused = checkpoint.has_any(prefix + "blocks.0.mlstm_layer.qkv_opreact.")
+    network = _measure(checkpoint, prefix, fused) | _read_constants(config)
+    # transformers applies the last norm whatever its config says.
+    network["final_norm"] = transformers or checkpoint.has_any(prefix + "out_norm.")
+    _check_sizes(config if not transformers else {**config, "add_out_norm": True}, network)
+    if not language:
+        layout = Layout()
+        _add_stack(layout, network, fused=fused, transformers=False)
+        layout.check(checkpoint)
+        return Plan(network, None, layout)
+    vocab_size = checkpoint.shape("lm_head.weight", 2)[0]
+    check_config(config, {"vocab_size": vocab_size})
+    layout = language_model_layout(network, vocab_size, fused=fused, transformers=transformers)
+    layout.check(checkpoint)
+    return Plan(
+        network, {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap", 30.0)}, layout
+    )
+
+
+def language_model_layout(network: dict[str, Any], vocab_size: int, *, fused: bool, transformers: bool) -> Layout:
+    layout, shape = Layout(), (vocab_size, network["dim"])
+    layout.rename(_TRANSFORMERS_EMBEDDING if transformers else "embedding.weight", "embedding.weight", shape)
+    _add_stack(layout.within(_STACK, "backbone."), network, fused=fused, transformers=transformers)
+    layout.rename("lm_head.weight", "head.weight", shape)
+    return layout
+
+
+def _measure(checkpoint: Checkpoint, prefix: str, fused: bool) -> dict[str, Any]:
+    """The arguments of `xLSTM` that show in the tensors."""
+    num_blocks, layer = count_blocks(checkpoint, prefix), prefix + "blocks.0.mlstm_layer."
+    dim, inner = checkpoint.shape(layer + "out_proj.weight", 2)
+    if fused:
+        keys = checkpoint.shape(layer + "qkv_opreact.weight", 2)[0] // 2 - inner
+        heads = checkpoint.shape(layer + "ifgate_preact.weight", 2)[0] // 2
+    else:
+        keys, heads = (checkpoint.shape(f"{layer}{name}.weight", 2)[0] for name in ("q", "igate_preact"))
+    return {
+        "variant": "large",
+        "dim": dim,
+        "num_blocks": num_blocks,
+        "num_heads": heads,
+        "inner_dim": inner,
+        "key_dim": keys,
+        "ffn_dim": checkpoint.shape(prefix + "blocks.0.ffn.proj_down.weight", 2)[1],
+        "bias": layer + "out_proj.bias" in checkpoint,
+    }
+
+
+def _read_constants(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that only the config holds; the defaults are the official ones."""
+    for key in ("chunkwise_kernel", "sequence_kernel", "step_kernel"):
+        if "siging" in str(config.get(key)):
+            raise InputError(f"the config's {key}, {config[key]}, has a sigmoid input gate, which recurra does not")
+    if _number(config, "eps", MLSTM_EPSILON) != MLSTM_EPSILON:
+        raise InputError(f"the config has eps = {config['eps']}, but recurra's mLSTM always uses {MLSTM_EPSILON}")
+    return {"gate_cap": _number(config, "gate_soft_cap", 15.0), "norm_eps": _number(config, "norm_eps", 1e-6)}
+
+
+def _number(config: Mapping[str, Any], key: str, default: float | None = None) -> float | None:
+    value = config.get(key, default)
+    try:
+        return None if value is None else float(value)  # YAML reads 1e-6 as text.
+    except (TypeError, ValueError):
+        raise InputError(f"the config's {key} must be a number, got {value!r}") from None
+
+
+def _check_sizes(config: Mapping[str, Any], network: dict[str, Any]) -> None:
+    dim, blocks = network["dim"], network["num_blocks"]
+    measured = {"embedding_dim": dim, "hidden_size": dim, "num_blocks": blocks, "num_heads": network["num_heads"]}
+    # Given num_blocks alone, transformers obeys it and still writes its default for the other name.
+    if "num_blocks" not in config or config.get("num_hidden_layers") != _TRANSFORMERS_DEFAULT_LAYERS:
+        measured["num_hidden_layers"] = blocks
+    check_config(config, measured | {"use_bias": network["bias"], "add_out_norm": network["final_norm"]})
+    ffn_multiple = _number(config, "ffn_round_up_to_multiple_of") or 64
+    for key, name, multiple in [
+        ("qk_dim_factor", "key_dim", 1),
+        ("v_dim_factor", "inner_dim", 1),
+        ("ffn_proj_factor", "ffn_dim", ffn_multiple),
+    ]:
+        if factor := _number(config, key):
+            stated = int((dim * factor + (multiple - 1)) // multiple * multiple)
+            if stated != network[name]:
+                raise InputError(
+                    f"the config disagrees with the tensors: {key} = {factor} gives a width of {stated}, "
+                    f"and they have {network[name]}"
+                )
+
+
+def _add_stack(stack: Layout, network: dict[str, Any], *, fused: bool, transformers: bool) -> None:
+    dim, inner, keys, ffn, heads, bias = (
+        network[name] for name in ("dim", "inner_dim", "key_dim", "ffn_dim", "num_heads", "bias")
+    )
+    for index in range(network["num_blocks"]):
+        block = stack.within(f"blocks.{index}.", f"blocks.{index}.")
+        mixer, feed_forward = block.within("mlstm_layer.", "mixer."), block.within("ffn.", "ffn.")
+        if fused:
+            ours = {"q": keys, "k": keys, "v": inner, "output_gate": inner}
+            mixer.linear({"qkv_opreact": sum(ours.values())}, ours, dim, bias)
+            feed_forward.linear({"proj_up_gate_z": 2 * ffn}, {"up_gate": ffn, "up": ffn}, dim, bias)
+        else:
+            for name, rows in {"q": keys, "k": keys, "v": inner}.items():
+                mixer.linear({name: rows}, {name: rows}, dim, bias)
+            mixer.linear({"ogate_preact": inner}, {"output_gate": inner}, dim, bias)
+            for name in ("up_gate", "up"):
+                feed_forward.linear({f"proj_{name}": ffn}, {name: ffn}, dim, bias)
+        gates = {"ifgate_preact": 2 * heads} if fused else {"igate_preact": heads, "fgate_preact": heads}
+        mixer.linear(gates, {"gates": 2 * heads}, dim, bias=True)
+        mixer.linear({"out_proj": dim}, {"down": dim}, inner, bias)
+        feed_forward.linear({"proj_down": dim}, {"down": dim}, ffn, bias)
+        _add_norm(block, "norm_mlstm", "norm", dim, bias)
+        _add_norm(mixer, "multihead_norm", "head_norm", inner, bias)
+        _add_norm(block, "norm_ffn", "ffn_norm", dim, bias)
+    if network["final_norm"]:
+        _add_norm(stack, "out_norm", "norm", dim, bias and not transformers)
+        if bias and transformers:
+            stack.add({}, {"norm.bias": dim}, lambda: torch.zeros(dim))
+
+
+def _add_norm(layout: Layout, theirs: str, ours: str, width: int, bias: bool) -> None:
+    for kind in ["weight", "bias"][: 1 + bias]:
+        layout.rename(f"{theirs}.{kind}", f"{ours}.{kind}", (width,))

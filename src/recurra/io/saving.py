@@ -1,0 +1,76 @@
+"""Save and load any of recurra's models."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from recurra import storage
+from recurra.equations import Cell
+from recurra.errors import InputError
+from recurra.io.hub import locate
+from recurra.io.official import from_xlstm
+from recurra.language.models import save_model
+from recurra.language.tokenizer import tokenizer_from_files
+from recurra.nn import LanguageModel
+from recurra.nn.description import describe, rebuild
+
+
+def save(model: Any, folder: storage.PathLike) -> None:
+    """Save a cell, layer, network, language model with its tokenizer, or forecaster.
+
+    A model saved there earlier is replaced all at once or not at all, and the folder's other files are left alone.
+    """
+    model = unwrap(model)
+    if isinstance(model, LanguageModel):
+        save_model(model, folder)
+    elif isinstance(model, nn.Module):
+        storage.write(folder, *describe(model), model.state_dict())
+    elif any(
+        kind.__module__.startswith("recurra.forecast") for kind in type(model).__mro__
+    ):  # Spares importing pandas.
+        model.save(folder)
+    else:
+        raise TypeError(f"save takes a model and then a folder, got a {type(model).__name__} as the model")
+
+
+def load(
+    source: storage.PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    cell: type[Cell] | None = None,
+) -> Any:
+    """Open what `save` wrote, or an official checkpoint as `from_xlstm` does. A module is in evaluation mode.
+
+    Args:
+        source: A folder, a file of official weights, or a Hugging Face id.
+        dtype: The dtype of a module's weights; as saved by default.
+        device: Where a module goes.
+        cell: The `recurra.Cell` that a saved `Recurrent` runs, if it is your own: code is never saved or imported.
+    """
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+    path = locate(source)
+    if path.name in (storage.CONFIG, storage.WEIGHTS) and storage.holds_model(path.parent):
+        path = path.parent
+    if not storage.holds_model(path):
+        return from_xlstm(path, dtype=dtype).to(device)
+    saved = storage.read(path, dtype=dtype)
+    if saved.kind == "Forecaster":
+        from recurra.forecast import Forecaster
+
+        if dtype is not None or torch.device(device).type != "cpu":
+            raise InputError(f"{path} holds a Forecaster, which chooses its own dtype and device")
+        return Forecaster.from_saved(saved)
+    model = rebuild(saved.kind, saved.config, saved.tensors, cell)
+    if isinstance(model, LanguageModel):
+        model.tokenizer = tokenizer_from_files(saved.files, model.vocab_size)
+    return model.to(device)
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside what `torch.compile` or data-parallel training returned."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model
