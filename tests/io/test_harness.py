@@ -21,7 +21,7 @@ def model():
 
 
 def log_probabilities(model, text):
-    """(bytes of the text + 1, 256): what the model expects after the newline that starts a text, and after each byte."""
+    """What the model expects after the newline that starts a text, and after each byte."""
     return run(model, torch.tensor([[10, *text.encode()]]))[0].log_softmax(-1)
 
 

@@ -81,3 +81,13 @@ def test_what_cannot_step_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"not a torch\.nn.*LSTM"):
         export_onnx(torch.nn.LSTM(2, 2), tmp_path / "step.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [recurra.RNN, recurra.mLSTM])
+def test_pytorchs_own_exporter_is_never_silently_wrong(layer, tmp_path):
+    """A trace of one step looks valid for any length, so its graph itself has to refuse the others."""
+    model, path = layer(4, 4, batch_first=True).eval(), tmp_path / "traced.onnx"
+    torch.onnx.export(model, (example(model, 2, 1),), path, dynamic_shapes=({1: "time"},), verbose=False)
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        onnxruntime.InferenceSession(path).run(None, {"input": example(model, 2, 7).numpy()})

@@ -27,6 +27,7 @@ _FIRST_NORM = re.compile(r"(.*?)(?:xlstm_block_stack\.|backbone\.)?blocks\.\d+\.
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    borrowed: bool = True  # Whether what is read belongs to the caller or to a mapped file, and so has to be copied.
 
 
 @dataclasses.dataclass
@@ -42,7 +43,6 @@ class Checkpoint:
         return any(name.startswith(prefix) for name in self.entries)
 
     def read(self, name: str) -> Tensor:
-        """A tensor on the CPU that nothing else holds."""
         tensor = self.entries[name].read()
         if not tensor.is_floating_point() or tensor.element_size() == 1:
             raise InputError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")
@@ -129,16 +129,13 @@ def _in_files(paths: list[Path]) -> dict[str, Entry]:
 def _in_safetensors(path: Path) -> dict[str, Entry]:
     file = storage.open_tensors(path)
     return {
-        name: Entry(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
+        name: Entry(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name), borrowed=False)
         for name in file.offset_keys()
     }
 
 
 def _in_memory(saved: Any) -> dict[str, Entry]:
-    return {
-        name: Entry(tuple(tensor.shape), partial(tensor.detach().to, "cpu", copy=True))
-        for name, tensor in _state_dict(saved).items()
-    }
+    return {name: Entry(tuple(tensor.shape), tensor.detach().cpu) for name, tensor in _state_dict(saved).items()}
 
 
 class _TorchFile:
@@ -154,7 +151,7 @@ class _TorchFile:
         return {name: Entry(tuple(tensor.shape), partial(self._read, name)) for name, tensor in self.tensors.items()}
 
     def _read(self, name: str) -> Tensor:
-        tensor = self.tensors[name].detach().clone()
+        tensor = self.tensors[name].detach()
         self.bytes_read += tensor.nbytes
         if self.bytes_read > self._RENEW_AFTER_BYTES:
             self._map()

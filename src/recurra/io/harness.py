@@ -50,7 +50,8 @@ class HarnessModel(LM):
             raise InputError(f"batch_size must be at least 1, got {self.batch_size}")
         self.model: Any = pretrained
         if not isinstance(pretrained, torch.nn.Module):
-            self.model = load(pretrained, dtype=dtype and getattr(torch, dtype, dtype), device=pick_device(device))
+            wanted: Any = dtype and getattr(torch, dtype, dtype)
+            self.model = load(pretrained, dtype=wanted, device=pick_device(device))
         language.tokenizer_of(self.model)  # Fail before the harness prepares its tasks.
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:

@@ -40,7 +40,7 @@ class Layout:
         """A view of this layout that adds rules for a submodule."""
         return Layout(self.their_prefix + theirs, self.our_prefix + ours, self.rules)
 
-    def add(self, theirs: dict[str, Shape], ours: dict[str, int], join: Callable[..., Tensor] = stack_rows) -> None:
+    def add(self, theirs: Mapping[str, Shape], ours: dict[str, int], join: Callable[..., Tensor] = stack_rows) -> None:
         theirs = {self.their_prefix + name: shape for name, shape in theirs.items()}
         self.rules.append(Rule(theirs, {self.our_prefix + name: rows for name, rows in ours.items()}, join))
 
@@ -65,8 +65,9 @@ class Layout:
         for rule in sorted(self.rules, key=lambda rule: -sum(map(math.prod, rule.theirs.values()))):
             joined = rule.join(*map(checkpoint.read, rule.theirs))
             dtype = dtype or joined.dtype
+            copy = len(rule.ours) > 1 or any(checkpoint.entries[name].borrowed for name in rule.theirs)
             for name, part in zip(rule.ours, joined.split(list(rule.ours.values())), strict=True):
-                tensors[name] = part.to(dtype, copy=len(rule.ours) > 1).contiguous()
+                tensors[name] = part.to(dtype, copy=copy).contiguous()
         return tensors
 
 

@@ -99,7 +99,7 @@ def _field_names(state: Any, name: str) -> list[str]:
 
 def _exportable_copy(model: Any) -> nn.Module:
     """The model in float32 on the CPU, sharing the weights that are so already."""
-    if not isinstance(model, tuple(KINDS.values())):
+    if not (isinstance(model, nn.Module) and isinstance(model, tuple(KINDS.values()))):
         found = f"{type(model).__module__}.{type(model).__name__}"
         raise InputError(f"ONNX export takes recurra's cells, layers, networks and language models, not a {found}")
     if any(getattr(part, "bidirectional", False) for part in model.modules()):

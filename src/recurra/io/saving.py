@@ -10,8 +10,7 @@ from recurra.equations import Cell
 from recurra.errors import InputError
 from recurra.io.hub import locate
 from recurra.io.official import from_xlstm
-from recurra.language.models import save_model
-from recurra.language.tokenizer import tokenizer_from_files
+from recurra.language import model_from_saved, save_model
 from recurra.nn import LanguageModel
 from recurra.nn.description import describe, rebuild
 
@@ -63,10 +62,9 @@ def load(
         if dtype is not None or torch.device(device).type != "cpu":
             raise InputError(f"{path} holds a Forecaster, which chooses its own dtype and device")
         return Forecaster.from_saved(saved)
-    model = rebuild(saved.kind, saved.config, saved.tensors, cell)
-    if isinstance(model, LanguageModel):
-        model.tokenizer = tokenizer_from_files(saved.files, model.vocab_size)
-    return model.to(device)
+    if saved.kind == "LanguageModel":
+        return model_from_saved(saved, cell).to(device)
+    return rebuild(saved.kind, saved.config, saved.tensors, cell).to(device)
 
 
 def unwrap(model: Any) -> Any:
