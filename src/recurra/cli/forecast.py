@@ -1,0 +1,144 @@
+"""`recurra forecast`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from recurra.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def _column(help: str) -> Any:
+    return Option(metavar="COL", help=help, rich_help_panel="Columns")
+
+
+def _reading(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel="Reading the table")
+
+
+def _model(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel="Model")
+
+
+def forecast(
+    table: Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, gz, Excel or Parquet file.")],
+    horizon: Annotated[int | None, Option(metavar="N", help="Steps to forecast.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here, not to standard output.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw history, forecast and bands.")] = None,
+    quantiles: Annotated[
+        list[str] | None, Option(metavar="Q,Q", help="Levels to forecast; 0.1,0.9 by default.")
+    ] = None,
+    quiet: Annotated[bool, Option("--quiet", help="Print nothing but the forecast and errors.")] = False,
+    time: Annotated[list[str] | None, _column("The time; repeat it for a time spread over columns.")] = None,
+    target: Annotated[list[str] | None, _column("What to forecast; all columns of numbers by default.")] = None,
+    id: Annotated[list[str] | None, _column("What tells series apart.")] = None,
+    past: Annotated[list[str] | None, _column("A covariate known only up to the present.")] = None,
+    static: Annotated[list[str] | None, _column("A covariate that is constant within a series.")] = None,
+    future: Annotated[
+        Path | None, Option(metavar="FILE", help="A table of covariates known in advance.", rich_help_panel="Columns")
+    ] = None,
+    sheet: Annotated[str | None, _reading("NAME", "The sheet of a workbook.")] = None,
+    missing: Annotated[list[str] | None, _reading("VALUE", "What stands for a missing value, such as -200.")] = None,
+    decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None,
+    date_order: Annotated[str | None, _reading("ORDER", "dmy, mdy or ymd.")] = None,
+    encoding: Annotated[str | None, _reading("NAME", "The text encoding, such as cp1251 or shift_jis.")] = None,
+    freq: Annotated[str | None, _reading("STEP", "Move times to this step: 15min, h, D, B, W, MS, QS, YS.")] = None,
+    duplicates: Annotated[str | None, _reading("HOW", "Combine rows of one time: sum, mean or last.")] = None,
+    save: Annotated[Path | None, _model("DIR", "Save the fitted forecaster.")] = None,
+    model: Annotated[Path | None, _model("DIR", "Use a saved forecaster, without fitting.")] = None,
+    season: Annotated[int | None, _model("N", "Steps in the main season.")] = None,
+    minutes: Annotated[float | None, _model("M", "Training time for the xLSTM.")] = None,
+    seed: Annotated[int | None, _model("S", "Seed of the training.")] = None,
+) -> None:
+    """Forecast the series in a table, and write the forecast as CSV."""
+    _check_outputs([table, future], out, plot, save)
+    if model is None and horizon is None:
+        raise InputError("give the number of steps to forecast with --horizon")
+    if model is not None and any(option is not None for option in (save, past, static, season, minutes, seed)):
+        raise InputError(
+            "--model fits nothing, so it takes none of --save, --past, --static, --season, --minutes, --seed"
+        )
+    try:
+        levels = [float(level) for text in quantiles or () for level in text.replace(",", " ").split()]
+    except ValueError as error:
+        raise InputError(f"--quantiles takes numbers such as 0.1,0.9: {error}") from error
+
+    from recurra import storage
+    from recurra.forecast import Forecaster, read_table
+    from recurra.forecast.plot import plot as draw
+    from recurra.forecast.tables import to_csv
+
+    def say(text: object) -> None:
+        if not quiet:
+            typer.echo(text, err=True)
+
+    def read(path: Path, **columns: Any) -> "DataFrame":
+        spelling = {"decimal": decimal, "date_order": date_order, "encoding": encoding, "missing": missing or ()}
+        return read_table(path, time=time or (), frequency=freq, duplicates=duplicates, **spelling, **columns)
+
+    ahead = None if future is None else read(future, id=id or (), keep_text=True)
+    if model is None:
+        known = [] if ahead is None else [name for name in _values(ahead) if name not in (target or ())]
+        roles = {"past": past or [], "future": known, "static": static or []}
+        covariates = [name for names in roles.values() for name in names]
+        frame = read(table, sheet=sheet, id=id or (), target=target or (), covariates=covariates)
+        found = dict(zip(covariates, frame.attrs["covariates"], strict=False))
+        ahead = None if ahead is None else ahead.rename(columns=found)
+        roles = {role: [found.get(name, name) for name in names] for role, names in roles.items()}
+        roles["targets"] = [name for name in _values(frame) if name not in found.values()]
+        options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, **roles}
+        forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), progress=not quiet, **options)
+        say("\n".join(frame.attrs["notes"]))
+        forecaster.fit(frame)
+        if save is not None:
+            forecaster.save(save)
+            say(f"saved the forecaster in {save}")
+    else:
+        forecaster = Forecaster.load(model)
+        if horizon is not None and not 1 <= horizon <= forecaster.horizon:
+            raise InputError(f"the saved forecaster reaches from 1 to {forecaster.horizon} steps ahead, not {horizon}")
+        forecaster.quantiles = levels or forecaster.quantiles
+        covariates = [*forecaster.past, *forecaster.future, *forecaster.static]
+        target = target or [name for name in forecaster.targets if name != "y"]
+        frame = read(table, sheet=sheet, id=id or (), target=target, covariates=covariates)
+        if len(values := [name for name in _values(frame) if name not in covariates]) == 1:
+            frame = frame.rename(columns={values[0]: (forecaster.targets or ["y"])[0]})
+        say("\n".join([*frame.attrs["notes"], f"when it was fitted, {forecaster.report}"]))
+
+    result = forecaster.predict(frame, ahead).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
+    if out is None:
+        typer.echo(to_csv(result), nl=False)
+    else:
+        with storage.replacing(out) as scratch:
+            scratch.write_bytes(to_csv(result).encode())
+        say(f"wrote {out}")
+    if plot is not None:
+        with storage.replacing(plot) as scratch:
+            draw(forecaster.history(frame), result).savefig(scratch)
+        say(f"wrote {plot}")
+
+
+def _values(frame: "DataFrame") -> list[str]:
+    return [name for name in frame if name not in ("unique_id", "ds")]
+
+
+def _check_outputs(inputs: list[Path | None], out: Path | None, plot: Path | None, save: Path | None) -> None:
+    """Refuse at once what would lose an input, or fail only after the fit."""
+    if plot is not None and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"the name after --plot must end in one of {', '.join(PLOT_SUFFIXES)}")
+    if out is not None and out.suffix.lower() in (*PLOT_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise InputError(f"--out writes CSV, so its name should not end in {out.suffix}")
+    if save is not None and save.is_file():
+        raise InputError(f"--save needs a folder, and {save} is a file")
+    for path in (out, plot):
+        if path is not None and path.exists():
+            if not path.is_file():
+                raise InputError(f"{path} is no ordinary file, so it cannot be replaced")
+            if any(source is not None and source.exists() and path.samefile(source) for source in inputs):
+                raise InputError(f"{path} is an input, so it will not be replaced")
