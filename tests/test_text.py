@@ -9,12 +9,12 @@ WESTERN = "“Déjà vu,” said the señor – a naïve café in São Paulo cos
 GREEK = "Ἡ θάλασσα ἦτο γαλήνιος, καὶ τὸ πλοῖον ἔπλεεν. 🌊\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_text_reads_the_same_however_it_was_saved(encoding):
     assert decode(WESTERN.encode(encoding), "file") == WESTERN
 
 
-@pytest.mark.parametrize("text", [GREEK, "", "ab", "{}[]<>=;#$%" * 40, "# coding: cp1252\ncafé\n"])
+@pytest.mark.parametrize("text", [GREEK, "é" * 180, "", "ab", "{}[]<>=;#$%" * 40, "# coding: cp1252\ncafé\n"])
 def test_utf8_is_never_taken_for_something_else(text):
     assert decode(text.encode(), "file") == text
 

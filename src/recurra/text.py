@@ -5,7 +5,7 @@ import charset_normalizer
 from recurra.errors import InputError
 
 # Given every code page to choose from, the library takes much Windows-1252 text for a neighbouring one.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def encoding_of(data: bytes, name: object) -> str:

@@ -1,6 +1,7 @@
 """The commands under one roof, and errors as one line."""
 
 import io
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -10,12 +11,14 @@ import typer
 from recurra import __version__
 from recurra.cli import lm
 from recurra.cli.demo import demo
+from recurra.cli.export import export
+from recurra.cli.forecast import forecast
 from recurra.cli.info import info
 from recurra.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(lm.app, name="lm")
-for command in (demo, info):
+for command in (demo, forecast, export, info):
     app.command()(command)
 
 
@@ -36,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line and exit. Whatever the user can mend is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows would otherwise fail on most languages.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if "--quiet" not in (sys.argv if arguments is None else arguments):
+        _show_notices()
     try:
         sys.exit(app(arguments, prog_name="recurra", standalone_mode=False) or 0)
     except typer.TyperException as error:
@@ -47,6 +52,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if not (isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error)):
             raise
         _fail("out of memory: try a smaller model or batch", 1)
+
+
+def _show_notices() -> None:
+    """Let the library say when it compiles kernels, which would otherwise look like a hang."""
+    logging.getLogger("recurra").setLevel(logging.INFO)
+    logging.getLogger("recurra").handlers = [logging.StreamHandler()]
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -23,6 +23,8 @@ def info(
 def _installation() -> dict[str, object]:
     import torch
 
+    from recurra.kernels.cpu.runtime.cache import cache_folder
+    from recurra.kernels.cpu.simd.host import CPU, LANES
     from recurra.ops.backends import backend_for
     from recurra.training import pick_device
 
@@ -32,10 +34,11 @@ def _installation() -> dict[str, object]:
         "recurra": __version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{package: _version(package) for package in ("torch", "numba", *OPTIONAL)},
-        "cpu": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+        "cpu": f"{CPU}, {LANES} floats a vector, {torch.get_num_threads()} threads",
         "gpu": ", ".join(gpus) or "none",
         "default device": device,
         "kernels": backend_for(torch.empty(0, device=device)),
+        "kernel cache": cache_folder(),
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra import storage
+from recurra.equations import Cell
 from recurra.errors import InputError
 from recurra.language.tokenizer import Tokenizer, tokenizer_from_files
 from recurra.nn import LanguageModel
@@ -32,9 +33,9 @@ def save_model(model: LanguageModel, folder: storage.PathLike, weights: Mapping[
     storage.write(folder, *describe(model), weights or model.state_dict(), files)
 
 
-def model_from_saved(saved: storage.Saved) -> LanguageModel:
+def model_from_saved(saved: storage.Saved, cell: type[Cell] | None = None) -> LanguageModel:
     """The inverse of `save_model`, given what `storage.read` found."""
-    model = rebuild(saved.kind, saved.config, saved.tensors)
+    model = rebuild(saved.kind, saved.config, saved.tensors, cell)
     model.tokenizer = tokenizer_from_files(saved.files, model.vocab_size)
     return model
 

@@ -47,7 +47,7 @@ def train(
         model: Train this model, in place, instead of a new one.
         tokenizer: "bytes" (the default), "bpe" or "bpe:SIZE" to learn one, or what `load_tokenizer` opens.
         held_out: The share at the end of each file that is kept for validation.
-        resume: Continue the run in `out` if there is one. Options that are left out keep the values they had.
+        resume: Continue the run in `out` if there is one. `options` that are left out keep the values they had.
         options: Fields of `Recipe` and of `recurra.training.Settings`, such as `minutes` or `steps`.
     """
     options = {name: value for name, value in options.items() if value is not None}
@@ -78,6 +78,8 @@ def train(
             say(f"The run in {space.folder} has finished already.")
             return model_from_saved(storage.read(space.folder, "LanguageModel"))
         source = {"text": _checksum(documents), "held_out": held_out, "model": model is not None}
+        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+            source["tokenizer"] = str(tokenizer)
         if not resumable and hardware.rank() == 0:
             _prepare(space, documents, source, options, model, tokenizer)
         hardware.total([0])
@@ -125,9 +127,9 @@ def _prepare(
 
 def _check_unchanged(plan: dict[str, Any], source: dict[str, Any], options: dict[str, Any]) -> None:
     causes = {"text": "other text", "held_out": "another held-out share", "model": "another starting model"}
-    for name, cause in causes.items():
-        if plan["source"][name] != source[name]:
-            raise InputError(f"cannot resume: the run began with {cause}")
+    for name, value in source.items():
+        if plan["source"].get(name, "bytes") != value:
+            raise InputError(f"cannot resume: the run began with {causes.get(name, 'another tokenizer')}")
     recipe, settings = recipes.split_options(plan["options"])
     for name, value in options.items():
         before = (vars(recipe) | vars(settings))[name]

@@ -7,28 +7,46 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from recurra.ops.layers import block_linear
 from recurra.training.hardware import local, rank, total, whole, world_size
 from recurra.training.settings import Settings
 
 MUON_MOMENTUM = 0.9
 MUON_MIN_SIDE = 16  # Thinner matrices (gates, convolutions, tiny blocks) have too few directions to balance.
 ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so both optimisers take the same rate and decay.
-# Jordan et al. (2024): five rounds of this quintic bring singular values from above 0.003 to about 1.
-QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 5
+# Each quintic ax + bx³ + cx⁵ is the minimax fit to 1 over what the one before leaves, as in Polar Express (Amsel et
+# al. 2025). Together they take singular values from [0.02, 1] to within 0.1 of 1.
+QUINTICS = ((7.6418, -21.491, 15.4816), (3.211, -2.3859, 0.4907), (2.2218, -1.5875, 0.4046))
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Move the singular values of each matrix in (N, rows, columns) near 1, by Newton-Schulz iteration."""
+    """Move the larger singular values of each matrix in (N, rows, columns) near 1, by Newton-Schulz iteration.
+
+    The iteration runs on the small Gram matrix, and its factors are applied to the matrix once, at the end.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
-    if x.is_cuda or torch.cpu._is_avx512_bf16_supported():
-        x = x.bfloat16()
-    a, b, c = QUINTIC
-    for _ in range(ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.to(matrices.dtype)
+    gram = _times_transpose(matrices, matrices)
+    bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30  # On the largest squared singular value.
+    gram, product = gram / bound, None
+    for a, b, c in QUINTICS:  # Every matrix in here is symmetric.
+        factor = _times_transpose(gram, gram).mul_(c).add_(gram, alpha=b)
+        factor.diagonal(0, 1, 2).add_(a)
+        product = factor * bound.rsqrt() if product is None else _times_transpose(factor, product)
+        if (a, b, c) != QUINTICS[-1]:
+            gram = _times_transpose(_times_transpose(factor, gram), factor)
+    return _times_transpose(product, matrices.mT)  # type: ignore[arg-type]
+
+
+def _times_transpose(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT` on our matrix kernel, which in float32 is twice as quick as PyTorch's on some CPUs."""
+    return block_linear(left.transpose(0, 1).flatten(1), right, None).unflatten(1, (len(left), -1)).transpose(0, 1)
+
+
+def _matrix_shape(parameter: Tensor) -> tuple[int, int]:
+    """A parameter with more than two axes is a stack of matrices, one for each head or diagonal block."""
+    shape = parameter.shape[parameter.ndim > 2 :]
+    return shape[0], math.prod(shape[1:])
 
 
 class Optimizer:
@@ -47,11 +65,7 @@ class Optimizer:
         self.orthogonal = {
             name
             for name, p in matrices.items()
-            if settings.optimizer == "muon"
-            and name in self.decayed
-            and p.ndim == 2
-            and min(p.shape) >= MUON_MIN_SIDE
-            and "head" not in name.split(".")
+            if settings.optimizer == "muon" and min(_matrix_shape(p)) >= MUON_MIN_SIDE and "head" not in name.split(".")
         }
         adaptive = {name: value for name, value in self.values.items() if name not in self.orthogonal}
         self.momenta = {name: torch.zeros_like(value) for name, value in self.values.items()}
@@ -107,10 +121,15 @@ class Optimizer:
         torch._foreach_lerp_(momenta, directions, 1 - MUON_MOMENTUM)
         torch._foreach_lerp_(directions, momenta, MUON_MOMENTUM)  # Nesterov's look-ahead.
         like = self.parameters[next(iter(grads))]
+        shape = _matrix_shape(like)
+
+        def balanced(tensor: Tensor) -> Tensor:
+            return orthogonalize(tensor.reshape(-1, *shape)).reshape(tensor.shape)
+
         if self.sharded:  # One whole matrix at a time, of which FSDP2 gives each process a run of rows.
             start = rank() * math.ceil(len(like) / world_size())
-            updates = [orthogonalize(whole(d, like)[None])[0, start : start + len(d)].clone() for d in directions]
+            updates = [balanced(whole(d, like))[start : start + len(d)].clone() for d in directions]
         else:
-            updates = list(orthogonalize(torch.stack(directions)))
-        torch._foreach_mul_(values, 1 - rate * self.settings.weight_decay)
-        torch._foreach_add_(values, updates, alpha=-rate * ADAMW_UPDATE_RMS * math.sqrt(max(like.shape)))
+            updates = list(balanced(torch.stack(directions)))
+        torch._foreach_mul_(values, [1 - rate * self.settings.weight_decay * (name in self.decayed) for name in grads])
+        torch._foreach_add_(values, updates, alpha=-rate * ADAMW_UPDATE_RMS * math.sqrt(max(shape)))

@@ -30,7 +30,7 @@ class Reporter:
             transient=True,
             disable=self.console.quiet or not self.console.is_terminal,
         )
-        self.task = self.bar.add_task("starting (the first run compiles kernels)", total=1.0)
+        self.task = self.bar.add_task("starting", total=1.0)
         self.drawn = -math.inf
 
     def __enter__(self) -> "Reporter":
