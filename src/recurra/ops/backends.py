@@ -37,6 +37,10 @@ def use_backend(name: str | None) -> Iterator[None]:
         _choice.name = previous
 
 
+def requested_backend() -> str | None:
+    return _choice.name
+
+
 @cache
 def _imports(name: str) -> bool:
     try:
@@ -72,8 +76,12 @@ def kernels(backend: str, operation: str) -> Any:
         from recurra.kernels import cpu
 
         return getattr(cpu, operation, None)
-    if backend == "triton":
-        from recurra.kernels import gpu
+    if backend == "triton" and operation in ("scan", "mlstm"):
+        from recurra.kernels.gpu import mlstm, scan
 
-        return getattr(gpu, operation, None)
+        return scan if operation == "scan" else mlstm
+    if backend == "cudnn":
+        from recurra.kernels.gpu import cudnn
+
+        return cudnn
     return None

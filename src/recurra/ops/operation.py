@@ -16,6 +16,7 @@ from recurra.kernels import reference
 from recurra.kernels.recording import recording
 from recurra.kernels.traced import REGISTRY, Traced
 from recurra.ops.backends import backend_for, kernels
+from recurra.ops.gpu_route import gpu_route
 
 Tensors = Sequence[Any]  # Tensors, with None for those that are absent.
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -47,6 +48,8 @@ class Operation:
                 training = training or tensor.requires_grad
                 fusable = fusable and (compiling or type(tensor) in _PLAIN)
         backend = backend_for(x) if fusable else "reference"
+        if backend == "triton":
+            backend = gpu_route(self.name, options, tensors, training and torch.is_grad_enabled())
         module = kernels(backend, self.name)
         if module is None or (hasattr(module, "accepts") and not module.accepts(*options, *tensors)):
             return self.reference(*options, *tensors)

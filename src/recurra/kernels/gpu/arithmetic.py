@@ -1,0 +1,66 @@
+# mypy: allow-untyped-defs
+"""Arithmetic inside kernels. It avoids libdevice, so Triton's interpreter tests the very formulas that a GPU runs."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def product(a, b, total):
+    """`total + a @ b` in float32, at the precision of the narrower operand."""
+    if INTERPRETED:  # The interpreter multiplies bfloat16's bits as integers.
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    elif a.dtype != b.dtype:  # TF32 has float16's digits and float32's range.
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="tf32")
+    elif a.dtype == tl.float32:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def scaled(x, factor):
+    """`x * factor`, in which a factor of 0 also clears NaN."""
+    return tl.where(factor != 0, x * factor, 0.0)
+
+
+@triton.jit
+def maximum(x, y):
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(x, y):
+    return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def expm1(x):
+    series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
+    return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x):
+    rounded = 1 + x  # The quotient below undoes this rounding.
+    return tl.where((rounded == 1) | (x == INF), x, tl.log(rounded) * (x / (rounded - 1)))
+
+
+@triton.jit
+def tanh(x):
+    drop = expm1(-2 * tl.abs(x))
+    return tl.where(x < 0, drop, -drop) / (drop + 2)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def logsigmoid(x):
+    return tl.where(x < 0, x, 0.0) - log1p(tl.exp(-tl.abs(x)))

@@ -1,0 +1,167 @@
+"""Launches the scan of any cell; `recurra.kernels.reference.scan` defines the arguments.
+
+The products that span all of time, with the input weights and for the weights' gradients, are PyTorch's.
+"""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recurra.kernels.gpu import scan_kernels
+from recurra.kernels.gpu.launching import (
+    ON_CHIP_BYTES,
+    dense,
+    head_bytes,
+    launcher,
+    operand_dtype,
+    padding,
+    tile_for,
+    tiles_in,
+)
+from recurra.kernels.gpu.programs import device_function
+from recurra.kernels.program import Program
+from recurra.kernels.reference.sequences import fill_padding, reverse_resets, without_autocast
+from recurra.kernels.traced import TracedCell
+
+# Past this size of one head's weights, a program takes longer to read them than Python takes to launch a step.
+STREAMED_BYTES = 2 << 20
+# The next step's inputs are fetched ahead into shared memory, if they and the weights fit in this much.
+PREFETCH_BYTES = 80 << 10
+ROWS = scan_kernels.ROWS.value
+
+
+class _Call:
+    """One call's arguments, and the layouts and launch plan that its two passes share."""
+
+    def __init__(self, cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *tensors: Any) -> None:
+        self.cell, self.heads, self.reverse, self.clip, self.x = cell, heads, reverse, clip, x
+        self.input_weight, self.input_bias, self.recurrent_weight, self.recurrent_bias = tensors[:4]
+        _, self.unit_params, self.lengths, self.resets, *self.state = tensors[4:]
+        terms = x.shape[2] if self.input_weight is None else self.input_weight.shape[0]
+        self.width, self.dtype = terms // (heads * cell.input_terms), operand_dtype(cell, x.dtype)
+
+    def per_step(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.x.new_empty(*self.x.shape[:2], self.heads, count, self.width, dtype=dtype)
+
+    def tape(self) -> tuple[Tensor, Tensor]:
+        terms = self.cell.input_terms + (0 if self.cell.summed else self.cell.recurrent_terms)
+        return self.per_step(terms), self.per_step(len(self.cell.initial))
+
+    def carrying(self, fields: Sequence[Tensor | float]) -> Tensor:
+        """The kernels' `carried` array, with `fields` in its first half."""
+        carried = self.x.new_empty(2, self.x.shape[0], self.heads, len(fields), self.width, dtype=torch.float32)
+        for place, field in zip(carried[0].unbind(2), fields, strict=True):
+            place.copy_(field.reshape(place.shape)) if isinstance(field, Tensor) else place.fill_(field)
+        return carried
+
+    def launch(self, kernel: Any, program: Program, turns: int, carried: Tensor, **arguments: Any) -> list[Tensor]:
+        """Run `kernel` for `turns` steps, and return the fields that it leaves in `carried`."""
+        cell, x, width, (batch, steps) = self.cell, self.x, self.width, self.x.shape[:2]
+        weight_bytes = head_bytes(cell, width, x.dtype)
+        resident = weight_bytes <= ON_CHIP_BYTES
+        tile = tile_for(width, 128 if resident else 64)
+        tiles = tiles_in(width, tile)
+        # Programs cannot wait for each other, so those that share a head's weights take one step a launch.
+        stepwise = not resident and (steps == 1 or weight_bytes > STREAMED_BYTES)
+        shares, stride = tiles if resident or stepwise else 1, 1 if stepwise else turns
+        step_bytes = (cell.forward.inputs + 1) * ROWS * tile * 4
+        lengths, resets = padding(x, self.lengths, self.resets)
+        if self.reverse and self.resets is not None:
+            resets = dense(reverse_resets(self.resets, self.lengths), torch.int8)
+        units = None if self.unit_params is None else self.unit_params.unflatten(1, (self.heads, width)).transpose(0, 1)
+        arguments |= {
+            "weights": dense(self.recurrent_weight, self.dtype),
+            "unit_params": dense(units),
+            "lengths": lengths,
+            "resets": resets,
+            "carried": carried,
+            "batch": batch,
+            "steps": steps,
+            "heads": self.heads,
+            "reverse": int(self.reverse),
+            "tiles": tiles // shares,
+            "PROGRAM": device_function(program),
+            "INITIAL": cell.initial,
+            "INPUTS": cell.input_terms,
+            "RECURRENT": cell.recurrent_terms,
+            "SUMMED": cell.summed,
+            "UNIT_PARAMS": cell.unit_params,
+            "WIDTH": width,
+            "TILE": tile,
+            "DEPTH": 16 if cell.recurrent_terms > 4 or self.dtype.itemsize == 4 else 64,
+            "RESIDENT": resident,
+            "PREFETCH": resident and weight_bytes + step_bytes <= PREFETCH_BYTES,
+        }
+        run = launcher(kernel, tiles_in(batch, ROWS) * self.heads, shares, warps=8 if tile >= 64 else 4)
+        with torch.cuda.device_of(x):
+            for first in range(0, turns, stride):
+                run(**arguments, first=first, last=first + stride)
+        return [field.flatten(1).clone(memory_format=torch.contiguous_format) for field in carried[turns % 2].unbind(2)]
+
+
+def accepts(cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *tensors: Any) -> bool:
+    return tensors[4] is None  # No projection.
+
+
+def empty_tape(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _Call(*arguments).tape()
+
+
+def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    call = _Call(*arguments)
+    cell, x, dtype = call.cell, call.x, call.dtype
+    with without_autocast(x):
+        inputs = x if call.input_weight is None else functional.linear(x.to(dtype), call.input_weight.to(dtype))
+    outputs = x.new_empty(*x.shape[:2], call.heads * call.width)
+    tape = call.tape() if training else ()
+    final = call.launch(
+        scan_kernels.forward,
+        cell.forward,
+        x.shape[1],
+        call.carrying(call.state or cell.initial),
+        inputs=dense(inputs, dtype),
+        input_bias=dense(call.input_bias),
+        recurrent_bias=dense(call.recurrent_bias),
+        outputs=outputs,
+        terms_tape=tape[0] if tape else None,
+        state_tape=tape[1] if tape else None,
+    )
+    return (outputs, *final), tape
+
+
+def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[bool], *arguments: Any) -> list[Any]:
+    call = _Call(*arguments)
+    cell, x, dtype, (d_outputs, *d_final) = call.cell, call.x, call.dtype, gradients
+    d_inputs = call.per_step(cell.input_terms, dtype)
+    d_recurrent = d_inputs if cell.summed else call.per_step(cell.recurrent_terms, dtype)
+    d_units = call.per_step(cell.unit_params)
+    d_state = call.launch(
+        scan_kernels.backward,
+        cell.backward,
+        x.shape[1] + 1,
+        call.carrying([0.0 if gradient is None else gradient for gradient in d_final]),
+        d_outputs=call.per_step(1, x.dtype).zero_() if d_outputs is None else dense(d_outputs, x.dtype),
+        terms_tape=dense(tape[0]),
+        state_tape=dense(tape[1]),
+        d_inputs=d_inputs,
+        d_recurrent=d_recurrent if cell.recurrent_terms else None,
+        d_units=d_units if cell.unit_params else None,
+        clip=float(call.clip or inf),
+    )
+    d_inputs = d_inputs.flatten(2)
+    formulas = [
+        lambda: d_inputs if call.input_weight is None else d_inputs @ call.input_weight.to(dtype),
+        lambda: d_inputs.flatten(0, 1).T @ fill_padding(x, call.lengths).flatten(0, 1).to(dtype),
+        lambda: d_inputs.sum((0, 1), dtype=torch.float32),
+        lambda: torch.einsum("bthg,bthd->hgd", d_recurrent.flatten(3), tape[1][:, :, :, 0].to(dtype)),
+        lambda: d_recurrent.flatten(2).sum((0, 1), dtype=torch.float32),
+        lambda: None,
+        lambda: d_units.sum((0, 1)).transpose(0, 1).flatten(1),
+    ]
+    with without_autocast(x):
+        found = [formula() if wanted else None for formula, wanted in zip(formulas, needed, strict=False)]
+    return [*found, None, None, *d_state[: len(call.state)]]

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+from recurra.ops import backends, gpu_route
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """Where Triton's kernels run, made the default device."""
+    if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs a GPU, or `-p tests.gpu.interpreter`")
+    torch.set_default_device("cuda" if torch.cuda.is_available() else None)
+    yield torch.get_default_device()
+    torch.set_default_device(None)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Route every device as a GPU, on which no kernel has been checked yet."""
+    monkeypatch.setitem(backends._DEFAULTS, "cpu", "triton")
+    monkeypatch.setattr(gpu_route, "CHECKED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(gpu_route, "_obstacles", {})
+    monkeypatch.setattr(gpu_route, "_warned", set())
+
+
+@pytest.fixture
+def without_cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: False)
