@@ -1,0 +1,1 @@
+"""Benchmarks of recurra beside its peers; `python -m benchmarks --help` lists them."""
