@@ -219,8 +219,8 @@ def test_missing_values(read):
 
 def test_rows_of_one_time_are_combined_on_request(read):
     content = table("t,x", HOURS[6:54], range(48))
-    check(read(content, frequency="D", duplicates="sum"), pd.date_range("2024-03-12", periods=2), [276, 852])
-    check(read(content, frequency="D", duplicates="last"), pd.date_range("2024-03-12", periods=2), [23, 47])
+    check(read(content, freq="D", duplicates="sum"), pd.date_range("2024-03-12", periods=2), [276, 852])
+    check(read(content, freq="D", duplicates="last"), pd.date_range("2024-03-12", periods=2), [23, 47])
 
 
 def test_workbooks_and_parquet(tmp_path):

@@ -1,15 +1,12 @@
 """`recurra forecast`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from recurra.errors import InputError
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -78,40 +75,43 @@ def forecast(
         if not quiet:
             typer.echo(text, err=True)
 
-    def read(path: Path, **columns: Any) -> "DataFrame":
-        spelling = {"decimal": decimal, "date_order": date_order, "encoding": encoding, "missing": missing or ()}
-        return read_table(path, time=time or (), frequency=freq, duplicates=duplicates, **spelling, **columns)
-
-    ahead = None if future is None else read(future, id=id or (), keep_text=True)
-    if model is None:
-        known = [] if ahead is None else [name for name in _values(ahead) if name not in (target or ())]
-        roles = {"past": past or [], "future": known, "static": static or []}
-        covariates = [name for names in roles.values() for name in names]
-        frame = read(table, sheet=sheet, id=id or (), target=target or (), covariates=covariates)
-        found = dict(zip(covariates, frame.attrs["covariates"], strict=False))
-        ahead = None if ahead is None else ahead.rename(columns=found)
-        roles = {role: [found.get(name, name) for name in names] for role, names in roles.items()}
-        roles["targets"] = [name for name in _values(frame) if name not in found.values()]
-        options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, **roles}
-        forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), progress=not quiet, **options)
-        say("\n".join(frame.attrs["notes"]))
-        forecaster.fit(frame)
-        if save is not None:
-            forecaster.save(save)
-            say(f"saved the forecaster in {save}")
-    else:
+    columns: dict[str, Any] = {"time": time, "target": target, "id": id, "past": past, "static": static}
+    if model is not None:
         forecaster = Forecaster.load(model)
         if horizon is not None and not 1 <= horizon <= forecaster.horizon:
             raise InputError(f"the saved forecaster reaches from 1 to {forecaster.horizon} steps ahead, not {horizon}")
         forecaster.quantiles = levels or forecaster.quantiles
-        covariates = [*forecaster.past, *forecaster.future, *forecaster.static]
-        target = target or [name for name in forecaster.targets if name != "y"]
-        frame = read(table, sheet=sheet, id=id or (), target=target, covariates=covariates)
-        if len(values := [name for name in _values(frame) if name not in covariates]) == 1:
-            frame = frame.rename(columns={values[0]: (forecaster.targets or ["y"])[0]})
-        say("\n".join([*frame.attrs["notes"], f"when it was fitted, {forecaster.report}"]))
+        named = [name for name in forecaster.targets if name != "y" or len(forecaster.targets) > 1]
+        columns |= {"target": target or named, "past": forecaster.past, "static": forecaster.static}
+    frame = read_table(
+        table,
+        **{role: names or () for role, names in columns.items()},
+        future=future,
+        sheet=sheet,
+        missing=missing or (),
+        decimal=decimal,
+        date_order=date_order,
+        encoding=encoding,
+        freq=freq,
+        duplicates=duplicates,
+    )
+    roles = frame.attrs["roles"]
+    say("\n".join(frame.attrs["notes"]))
+    if model is None:
+        options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, "progress": not quiet}
+        forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), **roles, **options).fit(frame)
+    else:
+        expected = forecaster.targets or ["y"]
+        if len(roles["targets"]) == len(expected) == 1:  # A lone target may go by another name.
+            frame = frame.rename(columns={roles["targets"][0]: expected[0]})
+        if forecaster.future and future is None:
+            raise InputError(f"the saved forecaster needs {', '.join(forecaster.future)} in a table after --future")
+        say(f"when it was fitted, {forecaster.report}")
+    if save is not None:
+        forecaster.save(save)
+        say(f"saved the forecaster in {save}")
 
-    result = forecaster.predict(frame, ahead).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
+    result = forecaster.predict(frame).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
     if out is None:
         typer.echo(to_csv(result), nl=False)
     else:
@@ -122,10 +122,6 @@ def forecast(
         with storage.replacing(plot) as scratch:
             draw(forecaster.history(frame), result).savefig(scratch)
         say(f"wrote {plot}")
-
-
-def _values(frame: "DataFrame") -> list[str]:
-    return [name for name in frame if name not in ("unique_id", "ds")]
 
 
 def _check_outputs(inputs: list[Path | None], out: Path | None, plot: Path | None, save: Path | None) -> None:

@@ -15,7 +15,6 @@ YEAR_PHASES = 365
 HOLIDAY_KEYS = 12 * 35 + 1  # The last key stands for "no such day".
 CYCLE_DOUBT = 2.0  # An effect survives if its squared t-statistic exceeds this.
 YEAR_DOUBT = 3.0
-YEAR_SLOPE = 1.0
 HOLIDAY_DOUBT = 9.0
 COVARIATE_DOUBT = 4.0
 
@@ -44,37 +43,34 @@ class Calendar:
         """The (N, effects) keys of rows, each counted from the start of its own table."""
         keys = [steps % cycle for cycle in self.cycles]
         if self.year:
-            keys.append((times.dayofyear - 1) * YEAR_PHASES // (365 + times.is_leap_year))
+            keys.append((times.day_of_year - 1) * YEAR_PHASES // (365 + times.is_leap_year))
         if self.holidays:
             month, none = (times.month - 1) * 35, HOLIDAY_KEYS - 1
             years, which = np.unique(times.year, return_inverse=True)
-            after_easter = times.dayofyear - np.array([easter(year).timetuple().tm_yday for year in years])[which]
+            after_easter = times.day_of_year - np.array([easter(year).timetuple().tm_yday for year in years])[which]
             keys += [
                 month + times.day,
-                month + (times.day - 1) // 7 * 7 + times.dayofweek,  # Such as the fourth Thursday of November.
-                np.where(times.days_in_month - times.day < 7, month + times.dayofweek, none),
+                month + (times.day - 1) // 7 * 7 + times.day_of_week,  # Such as the fourth Thursday of November.
+                np.where(times.days_in_month - times.day < 7, month + times.day_of_week, none),
                 np.where((after_easter >= -3) & (after_easter <= 50), after_easter + 3, none),
             ]
         return np.array(keys, np.int64).reshape(len(keys), len(steps)).T
 
     def estimate(self, y: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """All tables, end to end, for a series with NaN in its blanks."""
-        tables = [np.zeros(0)]
-        periods = [*self.cycles, *[self.year] * bool(self.year)]
-        for index, (key, size) in enumerate(zip(keys.T, self.sizes(), strict=True)):
-            if index < len(periods):
-                # A year has many harmonics and few repeats, so the finer ones need stronger evidence.
-                doubt = (
-                    CYCLE_DOUBT
-                    if index < len(self.cycles)
-                    else YEAR_DOUBT + YEAR_SLOPE * np.log1p(np.arange(size // 2 + 1))
-                )
-                table = _cycle(y, key, size, periods[index], doubt)
+        tables = [np.zeros(size) for size in self.sizes()]
+        yearly = len(self.cycles) if self.year else None
+        for index in sorted(range(len(tables)), key=lambda index: index == yearly):  # Holidays would blur the year.
+            key = keys[:, index]
+            if index < len(self.cycles):
+                tables[index] = _cycle(y, key, self.cycles[index], self.cycles[index], CYCLE_DOUBT)
+            elif index == yearly:  # It has many harmonics and few repeats, so the finer ones need stronger evidence.
+                doubt = YEAR_DOUBT + np.log1p(np.arange(YEAR_PHASES // 2 + 1))
+                tables[index] = _cycle(y, key, YEAR_PHASES, self.year, doubt)
             else:
-                table = _holidays(y, key)
-            y = y - table[key]
-            tables.append(table)
-        return np.concatenate(tables)
+                tables[index] = _holidays(y, key)
+            y = y - tables[index][key]
+        return np.concatenate([np.zeros(0), *tables])
 
 
 def strongest_cycle(y: np.ndarray) -> int:
@@ -116,7 +112,7 @@ def covariate_effects(y: np.ndarray, covariates: np.ndarray, season: int) -> np.
     return coefficients * _credence(explained @ explained, noise, COVARIATE_DOUBT)
 
 
-def _credence(power: np.ndarray, noise: np.ndarray, doubt: float) -> np.ndarray:
+def _credence(power: np.ndarray, noise: np.ndarray, doubt: float | np.ndarray) -> np.ndarray:
     return np.maximum(0, 1 - doubt * noise / np.maximum(power, 1e-300))
 
 
@@ -138,7 +134,7 @@ def _trend(y: np.ndarray, width: int) -> np.ndarray:
     return trend
 
 
-def _cycle(y: np.ndarray, phase: np.ndarray, size: int, period: float, doubt: float) -> np.ndarray:
+def _cycle(y: np.ndarray, phase: np.ndarray, size: int, period: float, doubt: float | np.ndarray) -> np.ndarray:
     """A periodic profile: the mean spectrum of the repeats, keeping the harmonics on which they agree."""
     width = round(period)
     rest = y - _trend(y, width)

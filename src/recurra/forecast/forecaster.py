@@ -81,7 +81,7 @@ class Forecaster:
 
     @quantiles.setter
     def quantiles(self, levels: Sequence[float]) -> None:
-        if not all(isinstance(level, numbers.Real) and 0 < level < 1 for level in as_list(levels)):
+        if not all(isinstance(level, numbers.Real) and 0 < float(level) < 1 for level in as_list(levels)):
             raise InputError(f"quantiles must lie between 0 and 1, such as 0.1 and 0.9, got {levels}")
         self._quantiles = tuple(sorted(set(map(float, as_list(levels)))))
 
@@ -209,9 +209,11 @@ def _describe(panel: Panel, schema: Schema, plan: Plan) -> str:
     channels, cells = len(schema.targets), int((panel.ends - panel.starts).sum()) * len(schema.targets)
     gaps = cells - int(np.isfinite(panel.targets).sum())
     first, last = pd.Series([panel.times[panel.starts].min(), panel.times[panel.ends - 1].max()]).astype(str)
+    trailing = bool(np.isnan(panel.targets[panel.ends - 1]).any())
     cycles = [f"{cycle} steps" for cycle in plan.calendar.cycles] + ["a year"] * bool(plan.calendar.year)
     return (
         f"{len(panel.ids) * channels:,} series, {schema.timeline}, from {first} to {last}\n"
         f"gaps: {f'{gaps:,} of {cells:,} values are blank or absent, and are masked' if gaps else 'none'}\n"
-        f"seasons looked for: {', '.join(cycles) or 'none'}; look-back: {plan.lookback} steps"
+        + "some series end in blanks: the forecast starts after their last row\n" * trailing
+        + f"seasons looked for: {', '.join(cycles) or 'none'}; look-back: {plan.lookback} steps"
     )

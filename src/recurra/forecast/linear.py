@@ -131,7 +131,8 @@ def _ridge(folds: list[Moments], priors: list[Tensor], groups: int = 1) -> Tenso
         solutions.append((prior[:, None] * basis, spectrum.clamp(min=0), basis.T @ moment.sum(0)))
     scores = torch.stack(losses).unflatten(-1, (groups, -1)).sum(-1).clamp(min=1e-12).log()
     shares = (-scores / TOLERANCE).flatten(0, 1).softmax(0).view_as(scores).repeat_interleave(len(total) // groups, -1)
-    return sum(
+    weights = [
         basis @ ((1 / (spectrum[:, None] + PENALTIES)) @ share * fitted)
         for (basis, spectrum, fitted), share in zip(solutions, shares, strict=True)
-    ).T
+    ]
+    return torch.stack(weights).sum(0).T

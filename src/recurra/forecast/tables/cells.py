@@ -118,7 +118,8 @@ def _workbook(data: bytes, sheet: str | None) -> pd.DataFrame:
         if sheet is not None and sheet not in book.sheet_names:
             raise InputError(f"there is no sheet {sheet!r}; the sheets are {', '.join(book.sheet_names)}")
         visible = [meta.name for meta in book.sheets_metadata if meta.visible == calamine.SheetVisibleEnum.Visible]
-        sheets = {name: book.get_sheet_by_name(name) for name in (visible if sheet is None else [sheet])}
+        names = visible if sheet is None else [sheet]
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
     except (zipfile.BadZipFile, calamine.CalamineError) as error:
         raise InputError(f"the file is damaged, locked or no workbook: {error}") from error
     _check_cells(sum(page.height * page.width for page in sheets.values()))

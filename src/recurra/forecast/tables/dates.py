@@ -38,6 +38,8 @@ def looks_like_date(cell: str) -> bool:
 
 def parse_times(cells: pd.Series, order: str | None = None) -> pd.Series:
     """Dates, or plain numbers where the cells only count. Errors cite the index as the line."""
+    if not pd.api.types.is_string_dtype(cells):
+        return cells
     codes, distinct = pd.factorize(cells)
     lines = cells.index[np.unique(codes, return_index=True)[1]]
     text = normalise(pd.Series(distinct, index=lines, dtype=str)).str.strip()
@@ -157,7 +159,7 @@ def _days(text: pd.Series, order: str | None) -> pd.Series:
     count = numbers.str.len() + (named > 0)
     if (odd := (count != count.mode()[0]) | ~count.isin([2, 3]) | folded.str.contains(r"\d{5}")).any():
         raise _no_date(text, odd.idxmax())
-    fields = pd.DataFrame(numbers.tolist(), index=text.index).reindex(columns=range(3)).fillna("0").astype(str)
+    fields = pd.DataFrame([[*found, "0", "0"][:3] for found in numbers], index=text.index)
     long = fields.apply(lambda field: field.str.len() == 4)
     if count.iloc[0] == 2 and not long.any(axis=None) and not (named > 0).all():
         raise InputError(f"line {text.index[0]}: the date {text.iloc[0]!r} has no year of four digits")
