@@ -60,7 +60,7 @@ def load(
         from recurra.forecast import Forecaster
 
         if dtype is not None or torch.device(device).type != "cpu":
-            raise InputError(f"{path} holds a Forecaster, which chooses its own dtype and device")
+            raise InputError(f"{path} holds a Forecaster, which loads only on the CPU and in its own dtype")
         return Forecaster.from_saved(saved)
     if saved.kind == "LanguageModel":
         return model_from_saved(saved, cell).to(device)
