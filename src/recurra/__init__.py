@@ -13,6 +13,7 @@ _EXPORTS = {
         *["RNNCell", "GRUCell", "LSTMCell", "XLSTMCell", "LSTMState", "XLSTMState"],
         *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "xLSTM", "LanguageModel", "Stepper"],
         *["detach_state", "move_state", "select_rows", "from_torch"],
+        *["pad", "pool", "group_by_length", "beam_search"],
     ],
     "forecast": ["Forecaster", "read_table"],
     "io": ["save", "load", "from_xlstm", "to_transformers", "export_onnx"],

@@ -6,7 +6,9 @@ from recurra.nn.conversion import from_torch
 from recurra.nn.language_model import LanguageModel
 from recurra.nn.layers import GRU, LSTM, RNN, Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
+from recurra.nn.padding import group_by_length, pad, pool
 from recurra.nn.parts import Linear, Norm
+from recurra.nn.search import beam_search
 from recurra.nn.state import detach_state, move_state, select_rows
 from recurra.nn.stepper import Stepper
 from recurra.nn.xlstm import xLSTM
@@ -26,10 +28,14 @@ __all__ = [
     "Stepper",
     "XLSTMCell",
     "XLSTMState",
+    "beam_search",
     "detach_state",
     "from_torch",
+    "group_by_length",
     "mLSTM",
     "move_state",
+    "pad",
+    "pool",
     "sLSTM",
     "select_rows",
     "xLSTM",
