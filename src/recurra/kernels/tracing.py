@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from recurra.kernels.lowering import RULES, Unfusable
 from recurra.kernels.program import Program, Value, as_value, assemble
+from recurra.kernels.recording import LightDispatchMode
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(LightDispatchMode):
     """Follows real operators on sample tensors and notes, for each buffer, the expression that it holds."""
 
     def __init__(self, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
@@ -25,10 +25,6 @@ class _Tracer(TorchDispatchMode):
         self.tensors: list[Tensor] = []  # Kept alive, so that no address is used twice.
         for index, tensor in enumerate(inputs):
             self.bind(tensor, Value("input", index))
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import it, which takes a second.
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         if tensor.shape not in (self.shape, ()):

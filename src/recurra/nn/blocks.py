@@ -9,7 +9,7 @@ from recurra.kernels.reference.sequences import reverse, reverse_resets
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
 from recurra.nn.mixers import LargeMixer, mLSTMMixer, sLSTMMixer
-from recurra.nn.parts import Norm, normal_linear
+from recurra.nn.parts import Dropout, Norm, normal_linear
 from recurra.ops.layers import pointwise
 
 
@@ -50,7 +50,7 @@ class Block(nn.Module):
         self.ffn = None
         if design.ffn_dim and (scalar or design.large):
             self.ffn_norm, self.ffn = stream_norm(design), FeedForward(design)
-        self.dropout = nn.Dropout(design.dropout)
+        self.dropout = Dropout(design.dropout)
 
     def forward(
         self, x: Tensor, state: Any = None, lengths: Tensor | None = None, resets: Tensor | None = None

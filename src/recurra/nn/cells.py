@@ -9,7 +9,9 @@ from recurra.equations import Cell, cells
 from recurra.kernels.traced import trace_cell
 from recurra.nn.stack import cast, one_state, result_dtype
 from recurra.ops.checks import check_choice, check_dtype, check_shape, check_sizes, check_state, check_weight, describe
-from recurra.ops.recurrences import step
+from recurra.ops.step import direct_step, step
+
+_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class StepModule(nn.Module):
@@ -27,12 +29,7 @@ class StepModule(nn.Module):
         self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
         self.cell, self._traced = cell, trace_cell(cell)
         rows = cell.input_terms * hidden_size
-        shapes = {
-            "weight_ih": (rows, input_size),
-            "weight_hh": (rows, hidden_size),
-            "bias_ih": (rows,),
-            "bias_hh": (rows,),
-        }
+        shapes = dict(zip(_PARAMETERS, [(rows, input_size), (rows, hidden_size), (rows,), (rows,)], strict=True))
         self._shapes = {name: shapes[name] for name in self._ROW_NAMES if bias or name.startswith("weight")}
         for name, shape in shapes.items():
             weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if name in self._shapes else None
@@ -53,13 +50,21 @@ class StepModule(nn.Module):
 
     def forward(self, input: Tensor, state: Any = None, *, hx: Any = None) -> Any:
         """Return the state after `input`, which is (B, I) or (I,). The state's first field is the output."""
-        state, named = one_state(state, hx), self.cell.State
+        state, fields = state if hx is None else one_state(state, hx), None
+        if tuple(self._parameters) == _PARAMETERS:  # None of them is parametrised.
+            given = () if state is None else state if isinstance(state, tuple) else (state,)
+            tensors = (input, *self._parameters.values(), *given)
+            fields = direct_step(self._traced, self.input_size, self.hidden_size, tensors)
+        fields = fields or self._checked_step(input, state)
+        return fields[0] if len(fields) == 1 else self.cell.State(*fields)
+
+    def _checked_step(self, input: Tensor, state: Any) -> list[Tensor]:
         if not isinstance(input, Tensor):
             raise TypeError(f"the input must be a tensor, got {describe(input)}")
         batched = input.ndim != 1
         check_shape("the input", input, ("B", self.input_size) if batched else (self.input_size,))
         shape = (input.shape[0], self.hidden_size) if batched else (self.hidden_size,)
-        fields: Any = check_state(state, named._fields, [shape] * len(self._traced.initial))
+        fields: Any = check_state(state, self.cell.State._fields, [shape] * len(self._traced.initial))
         weights = [check_weight(self, name, shape) for name, shape in self._shapes.items()]
         check_dtype(input, weights[0])
         if not batched:
@@ -70,7 +75,7 @@ class StepModule(nn.Module):
         if self._STATE_IN_INPUT_DTYPE:
             dtype = result_dtype(input)
             fields = [cast(field, dtype) for field in fields]
-        return fields[0] if len(fields) == 1 else named(*fields)
+        return fields
 
     @classmethod
     def from_row_weights(cls, **weights: Any) -> Self:
@@ -111,8 +116,7 @@ class StepModule(nn.Module):
 
 
 def _row_names(gates: str, *prefixes: str) -> dict[str, list[str]]:
-    parameters = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-    return {key: [prefix + gate for gate in gates] for key, prefix in zip(parameters, prefixes, strict=False)}
+    return {key: [prefix + gate for gate in gates] for key, prefix in zip(_PARAMETERS, prefixes, strict=False)}
 
 
 class RNNCell(StepModule):

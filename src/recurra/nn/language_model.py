@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from recurra.equations import gating
 from recurra.kernels.reference.sequences import fill_padding
 from recurra.kernels.traced import trace_map
-from recurra.nn.parts import normal_linear
+from recurra.nn.parts import Dropout, normal_linear
 from recurra.nn.xlstm import xLSTM
 from recurra.ops.checks import Lengths, check_lengths, check_resets, check_sizes, describe
 from recurra.ops.layers import pointwise
@@ -56,7 +56,7 @@ class LanguageModel(nn.Module):
         self.embedding = nn.Embedding(vocab_size, backbone.input_size)
         self.backbone = backbone
         self.head = normal_linear(backbone.output_size, vocab_size, False, small)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self._capped = trace_map(gating.soft_cap, 1, constants=(logit_cap,)) if logit_cap else None
         if tie_weights:
             self.embedding.weight = self.head.weight

@@ -116,7 +116,8 @@ class sLSTMMixer(nn.Module):
         memory, history = _unpack(state)
         convolved, history = (x, _no_history(x)) if self.conv is None else self.conv(x, history, lengths, resets)
         pairs = (self.recurrent.shape[0], 2, self.recurrent.shape[1])
-        terms = torch.cat([self.if_gates(convolved).unflatten(-1, pairs), self.zo_gates(x).unflatten(-1, pairs)], -2)
+        halves = self.if_gates(convolved), self.zo_gates(x)
+        terms = torch.cat([torch.unflatten(half, -1, pairs) for half in halves], -2)
         h, memory = ops.slstm(
             terms,
             self.recurrent,

@@ -35,9 +35,9 @@ def run_heads(
     lengths: Tensor | None,
     resets: Tensor | None,
 ) -> tuple[Tensor, ops.mLSTMState]:
-    """`ops.mlstm` with the heads side by side in the last axis. `gates` holds the input gates, then the forget gates."""
+    """`ops.mlstm` with the heads side by side in the last axis. `gates` holds the input, then the forget gates."""
     i, f = gates.chunk(2, -1)
-    q, k, v = (x.unflatten(-1, (i.shape[-1], x.shape[-1] // i.shape[-1])) for x in (q, k, v))
+    q, k, v = (torch.unflatten(x, -1, (i.shape[-1], x.shape[-1] // i.shape[-1])) for x in (q, k, v))
     h, final = ops.mlstm(q, k, v, i, f, state, forget_gate=forget_gate, lengths=lengths, resets=resets)
     return h.flatten(2), final
 

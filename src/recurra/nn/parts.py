@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.ops import layers as ops
+from recurra.ops.operation import needs_plain_pytorch
 
 
 class Linear(nn.Linear):
@@ -20,6 +21,21 @@ def normal_linear(input_size: int, output_size: int, bias: bool, deviation: floa
     if bias:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+class Dropout(nn.Dropout):
+    """`torch.nn.Dropout`, drawing 16 bits an element on a CPU, where PyTorch's draws take longer than a linear map."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p):
+            return input
+        dropped = round(self.p * 2**16)
+        if not input.is_cpu or not 0 < dropped < 2**16 or torch.compiler.is_compiling() or needs_plain_pytorch(False):
+            return super().forward(input)
+        bits = input.new_empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
+        kept = draws.clamp_(dropped - 2**15 - 1, dropped - 2**15).sub_(dropped - 2**15 - 1)  # Faster than comparing.
+        return input * kept.to(input.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 class BlockLinear(nn.Module):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from recurra.nn.cells import StepModule
 from recurra.nn.language_model import LanguageModel, refuse_bidirectional
 from recurra.nn.parts import Linear
-from recurra.nn.stack import cast
+from recurra.nn.stack import Stack, cast
 from recurra.nn.state import map_rows, map_state, row_index, state_tensors
 from recurra.ops.checks import Lengths, check_sizes, describe
 from recurra.ops.replay import replayed
 
-_PLAIN_PARTS = (nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleList)
+_PLAIN_PARTS = (nn.Embedding, nn.Identity, nn.ModuleList)
 
 
 class Stepper:
@@ -63,7 +63,7 @@ class Stepper:
 
     def _take_snapshot(self) -> Any:
         weights = list(self.module.parameters())
-        shared: dict[int, Any] = {id(weight): weight for weight in weights} if self._share_weights else {}
+        shared: dict[int, Any] = {id(weight): nn.Parameter(weight.data) for weight in weights if self._share_weights}
         if tokenizer := getattr(self.module, "tokenizer", None):
             shared[id(tokenizer)] = tokenizer
         snapshot = copy.deepcopy(self.module, shared).eval()
@@ -71,6 +71,9 @@ class Stepper:
         if weights[0].is_cpu and weights[0].dtype == torch.bfloat16 and self._is_recordable():
             # A step is bound by reading the big matrices, so they stay narrow; all else is faster in float32.
             self._compute_dtype = torch.float32
+            for layer in snapshot.modules():
+                if isinstance(layer, Stack):
+                    layer.float()
             for part in snapshot.modules():
                 if isinstance(part, nn.Embedding):
                     part.register_forward_hook(lambda _, __, output: output.float())
@@ -104,11 +107,14 @@ class Stepper:
             kind = "an integer" if self._tokens else "a floating-point"
             raise ValueError(f"a step takes {kind} tensor of shape {tuple(self._shape)}, got {describe(x)}")
         self._input.copy_(x.detach() if x.requires_grad else x)
-        return self._step()
+        try:
+            return self._step()
+        except IndexError:  # From the embedding, before the state has changed.
+            raise ValueError(f"ids must be between 0 and {self._snapshot.vocab_size - 1}, got {x.tolist()}") from None
 
     @torch.no_grad()
     def prefill(self, x: Tensor, lengths: Lengths = None) -> Tensor:
-        """Take many steps at once and return their outputs. `x` is laid out as the module takes it; (B, T, I) for a cell."""
+        """Take many steps and return their outputs. `x` is laid out as the module takes it; (B, T, I) for a cell."""
         batch_first = getattr(self._snapshot, "batch_first", True)
         if not isinstance(x, Tensor) or x.ndim != len(self._shape) + 1 or x.shape[not batch_first] != self.batch_size:
             axes = f"{self.batch_size}, T" if batch_first else f"T, {self.batch_size}"

@@ -19,7 +19,7 @@ from recurra.ops.backends import backend_for, kernels
 from recurra.ops.gpu_route import gpu_route
 
 Tensors = Sequence[Any]  # Tensors, with None for those that are absent.
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _OPERATIONS: dict[str, "Operation"] = {}
 
 
@@ -40,13 +40,13 @@ class Operation:
     def __call__(self, options: tuple, *tensors: Any) -> Sequence[Tensor]:
         x, compiling = tensors[0], torch.compiler.is_compiling()
         device, training = x.device, False
-        fusable = x.dtype != torch.float64 and x.numel() > 0 and not _needs_plain_pytorch(compiling)
+        fusable = x.dtype != torch.float64 and x.numel() > 0 and not needs_plain_pytorch(compiling)
         for tensor in tensors:
             if tensor is not None:
                 if tensor.device != device:
                     raise ValueError(f"the input is on {device}, but a weight or state is on {tensor.device}")
                 training = training or tensor.requires_grad
-                fusable = fusable and (compiling or type(tensor) in _PLAIN)
+                fusable = fusable and (compiling or type(tensor) in PLAIN)
         backend = backend_for(x) if fusable else "reference"
         if backend == "triton":
             backend = gpu_route(self.name, options, tensors, training and torch.is_grad_enabled())
@@ -65,7 +65,7 @@ class Operation:
         return module.forward(False, *options, *tensors)[0]
 
 
-def _needs_plain_pytorch(compiling: bool) -> bool:
+def needs_plain_pytorch(compiling: bool) -> bool:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     if compiling:
@@ -92,10 +92,11 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         (operation, module, options), saved, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:]
         tensors, tape = saved[: ctx.count], saved[ctx.count :]
+        gradients = tuple(None if g is None or g._is_zerotensor() else g for g in gradients)  # Those have no memory.
         given = [gradient for gradient in gradients if gradient is not None]
         if not given:
             results: Tensors = [None] * len(tensors)
-        elif torch.is_grad_enabled() or not all(type(g) in _PLAIN and torch._C._has_storage(g) for g in given):
+        elif torch.is_grad_enabled() or not all(type(g) in PLAIN and torch._C._has_storage(g) for g in given):
             results = _reference_backward(operation, options, tensors, gradients, needed)
         else:
             results = module.backward(gradients, tape, needed, *options, *tensors)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from recurra.equations import cells
@@ -76,13 +77,6 @@ def scan(
     return _scan.reference(*options, x, *weights, lengths, resets, *state)
 
 
-def step(cell: TracedCell, x: Tensor, *tensors: Any) -> Sequence[Tensor]:
-    """The state after `x` (B, I), from torch.nn's two weights, its two biases or None, and the state's fields."""
-    input_weight, recurrent_weight, input_bias, recurrent_bias, *state = tensors
-    weights = ScanWeights(input_weight, input_bias, recurrent_weight[None], recurrent_bias)
-    return scan(cell, x[:, None], weights, state, None, None)[1:]
-
-
 def slstm(
     x: Tensor,
     r: Tensor,
@@ -112,7 +106,7 @@ def slstm(
     padding = check_lengths(lengths, x), check_resets(resets, (batch, steps), x.device)
     weights = ScanWeights(recurrent_weight=r.flatten(2).mT)
     outputs = scan(cell, x.flatten(2), weights, fields, *padding, heads, clip=check_clip(gradient_clip))
-    h, *final = (output.unflatten(-1, (heads, width)) for output in outputs)
+    h, *final = (torch.unflatten(output, -1, (heads, width)) for output in outputs)
     return h, sLSTMState(*final)
 
 

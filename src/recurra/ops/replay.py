@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from recurra.ops.backends import backend_for
+
 Advance = Callable[[], tuple[Tensor, Sequence[Tensor]]]
 
 
@@ -18,9 +20,17 @@ def replayed(advance: Advance, x: Tensor, state: Sequence[Tensor], recordable: b
     @torch.no_grad()
     def step() -> Tensor:
         y, new_state = advance()
-        y = y.clone()
         for buffer, tensor in zip(state, new_state, strict=True):
-            buffer.copy_(tensor)
+            if buffer.data_ptr() != tensor.data_ptr():  # Unless a kernel has updated it in place.
+                buffer.copy_(tensor)
         return y
 
-    return step
+    if recordable and backend_for(x) == "cpu":
+        from recurra.kernels.cpu import replay
+
+        return replay.replayed(step, x, state)
+    if recordable and x.is_cuda and backend_for(x) == "triton":
+        from recurra.kernels.gpu import graphs
+
+        return graphs.replayed(lambda: step().clone(), state)
+    return lambda: step().clone()

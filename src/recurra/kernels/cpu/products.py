@@ -18,6 +18,7 @@ from recurra.kernels.cpu.simd.tiles import (
     DOT_ROWS,
     ROW_TILE,
     dot_tile,
+    prefetch,
     product_tile,
     row_tile,
     transpose_tile,
@@ -38,13 +39,16 @@ def multiply_by_dots(out: Array, a: Array, b: Array, start: Array, scale: float)
 
 
 @routine
-def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2, scale: float) -> None:
-    """out = scale·start + a @ b. `start` may be `out`, one row for all, or None."""
+def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2, scale: float, soon: Floats2) -> None:
+    """out = scale·start + a @ b. `start` may be `out`, one row for all, or None.
+
+    `soon` is optional: a matrix that the caller is about to need, and whose fetching hides behind the arithmetic.
+    """
     if b.strides[1] == 4 and b.strides[2] != 4:
         multiply_by_dots(out, a, b, start, scale)
         return
     rows, columns = out.shape
-    done = 0
+    done, fetched = 0, 0
     while rows == 1 and done + ROW_TILE <= columns:
         row_tile(out, a, b, start, scale, 0, done, 1)
         done += ROW_TILE
@@ -54,6 +58,11 @@ def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2,
             left = rows - row
             # The last two tiles share their rows evenly, as a very low tile is slow.
             height = left if left <= TILE_ROWS else TILE_ROWS if left >= 2 * TILE_ROWS else (left + 1) >> 1
+            progress = column * rows + (row + height) * min(PANEL, columns - column)
+            while fetched * out.size < len(soon) * progress:
+                for line in range(0, soon.shape[1], 16):
+                    prefetch(soon, fetched, line)
+                fetched += 1
             product_tile(out, a, b, start, scale, row, column, height)
             row += height
 

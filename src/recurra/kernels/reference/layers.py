@@ -15,14 +15,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Tensor | Non
 
 def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
     """A block-diagonal map: slice g of the last axis goes through `weight[g]`, which is (out, in)."""
-    y = torch.einsum("...gi,goi->...go", x.unflatten(-1, (weight.shape[0], weight.shape[2])), weight).flatten(-2)
+    slices = torch.unflatten(x, -1, (weight.shape[0], weight.shape[2]))
+    y = torch.einsum("...gi,goi->...go", slices, weight).flatten(-2)
     return (y if bias is None else y + bias.to(y.dtype),)
 
 
 def norm(groups: int, centre: bool, eps: float, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
     """Layer norm, or RMS norm if not `centre`, over each of `groups` slices of the last axis."""
     width = x.shape[-1] // groups
-    slices = x.to(state_dtype(x)).unflatten(-1, (groups, width))
+    slices = torch.unflatten(x.to(state_dtype(x)), -1, (groups, width))
     if centre:
         slices = slices - slices.mean(-1, keepdim=True)
     y = (slices * torch.rsqrt(slices.square().mean(-1, keepdim=True) + eps)).flatten(-2) * weight
@@ -46,9 +47,8 @@ def causal_conv(
     inputs = torch.cat([history, fill_padding(x, lengths).to(dtype)], 1)
     taps = [inputs[:, tap : tap + steps] for tap in range(past + 1)]
     rows = torch.arange(batch, device=x.device)[:, None]
-    last = (rows.new_full((batch, 1), steps) if lengths is None else lengths[:, None]) + torch.arange(
-        past, device=x.device
-    )
+    ends = rows.new_full((batch, 1), steps) if lengths is None else lengths[:, None]
+    last = ends + torch.arange(past, device=x.device)
     history = inputs[:, steps:].clone() if lengths is None else inputs[rows, last]
     resets = real_resets(resets, lengths)
     if resets is not None:

@@ -36,7 +36,7 @@ def mlstm(
         return v.to(q.dtype), c, n, m
     with sequences.without_autocast(q):
         # A padded step writes nothing and forgets nothing.
-        query, k, v, f = (fill_padding(x, lengths).to(dtype) for x in (q, k, v, f))
+        query, k, v, f = (fill_padding(x, lengths).to(dtype) for x in (sequences.pin_length(q), k, v, f))
         log_f = fill_padding(f if exp_forget else functional.logsigmoid(f), lengths)
         inputs = (query * key_width**-0.5, k, v, fill_padding(i.to(dtype), lengths, -inf), log_f)
         form = recurrent if steps == 1 else chunked
@@ -93,7 +93,7 @@ def _finite_chunks(
     def split(x: Tensor, filling: float = 0) -> Tensor:
         """(B, T, H, ...) to (B, H, chunks, size, ...)."""
         padded = functional.pad(x, (0, 0) * (x.ndim - 2) + (0, -steps % size), value=filling)
-        return padded.transpose(1, 2).unflatten(2, (padded.shape[1] // size, size))
+        return torch.unflatten(padded.transpose(1, 2), 2, (padded.shape[1] // size, size))
 
     # The stabiliser that each step would have, were it the first.
     floor = split(torch.where(resets, torch.maximum(i, log_f), i).clamp(min=0).detach())

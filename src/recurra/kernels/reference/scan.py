@@ -64,7 +64,7 @@ def scan(
     batch, steps = x.shape[:2]
     resets = sequences.real_resets(resets, lengths)
     with sequences.without_autocast(x):
-        terms = fill_padding(x, lengths).to(dtype)
+        terms = fill_padding(sequences.pin_length(x), lengths).to(dtype)
         if reverse:
             terms, resets = sequences.reverse(terms, lengths), sequences.reverse_resets(resets, lengths)
         if input_weight is not None:

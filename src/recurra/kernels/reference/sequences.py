@@ -37,7 +37,14 @@ def reverse_resets(resets: Tensor | None, lengths: Tensor | None) -> Tensor | No
     """The flags that cut the reversed rows between the same pairs of steps."""
     if resets is None:
         return None
-    return torch.cat([torch.zeros_like(resets[:, :1]), reverse(resets, lengths)[:, :-1]], 1)
+    return real_resets(torch.cat([torch.zeros_like(resets[:, :1]), reverse(resets, lengths)[:, :-1]], 1), lengths)
+
+
+def pin_length(x: Tensor) -> Tensor:
+    """`x`. A traced graph is unrolled over its length, so in one this step fails at any other."""
+    if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        return x
+    return torch.cat([x, x.new_zeros(1, int(x.shape[1]), *x.shape[2:])])[:-1]
 
 
 def state_dtype(x: Tensor) -> torch.dtype:

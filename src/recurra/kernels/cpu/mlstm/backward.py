@@ -9,23 +9,24 @@ import torch
 from torch import Tensor
 
 from recurra.kernels.cpu.mlstm import chunks
-from recurra.kernels.cpu.mlstm.chunks import FLOOR, FROM_START, TO_END
+from recurra.kernels.cpu.mlstm.chunks import FLOOR
 from recurra.kernels.cpu.products import copy_matrix, multiply
 from recurra.kernels.cpu.runtime.frames import Flags2, Floats2, Floats3, Floats4, Integers1, Integers2, Strided3
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.memory import empty, padded
+from recurra.kernels.cpu.runtime.memory import empty, padded, zeros
 from recurra.kernels.cpu.runtime.team import RANK, Team, share
 from recurra.kernels.cpu.simd import vectors as simd
 from recurra.kernels.cpu.simd.vectors import Array, inlined, lane_numbers, load, products, splat, store, total, where
 from recurra.kernels.cpu.tensors import length_of
 
-# The matrices of a thread's scratch, each with a row for each step of a chunk.
-_KEYS, _WRITTEN, _D_NUMERATOR, _SCORES, _WEIGHTS, _D_SCORES, _D_LOGS = range(_MATRICES := 7)
+_CHUNK = 32
+# The matrices of a thread's scratch.
+_KEYS, _WRITTEN, _QUERIES, _D_OUT, _SCORES, _WEIGHTS, _D_SCORES, _PER_STEP = range(_MATRICES := 8)
 
 
 @inlined
 def _rebuild_states(
-    states: Array, starts: Array, k: Array, v: Array, all_gates: Array, cuts: Array, fresh: bool, mine: Array
+    states: Array, starts: Array, k: Array, v: Array, gates: Array, cuts: Array, fresh: bool, mine: Array
 ) -> tuple[int, int]:
     """Note where each chunk starts, and stack the states that chunks start from: Cᵀ, with n as a last row.
 
@@ -34,19 +35,13 @@ def _rebuild_states(
     count, top, start = 0, 0, 0
     while start < len(k):
         fresh = fresh or (cuts.size > 0 and cuts[start])
-        stop = chunks.chunk_end(cuts, start, min(start + mine.shape[1], len(k)))
-        gates, written = all_gates[:, start:stop], mine[_WRITTEN, : stop - start, : k.shape[1]]
-        chunks.span_chunk(gates)
+        stop = chunks.chunk_end(cuts, start, min(start + mine.shape[1] - 1, len(k)))
         if stop < len(k) and not (cuts.size and cuts[stop]):
-            before, after, decay = (
-                states[top, : 0 if fresh else states.shape[1]],
-                states[top + 1],
-                gates[FROM_START, -1],
-            )
-            chunks.weigh_keys(written, k[start:stop], gates)
-            multiply(after[:-1], v[start:stop].T, written, before[:-1], decay)
-            simd.scale(after[-1], states[top, -1, : 0 if fresh else k.shape[1]], decay)
-            chunks.add_rows(after[-1], written)
+            before, after = states[top, :, : 0 if fresh else k.shape[1]], states[top + 1]
+            written = mine[_WRITTEN, : stop - start, : k.shape[1]]
+            decay = chunks.weigh_keys(written, k[start:stop], gates[:, start:stop])
+            multiply(after[:-1], v[start:stop].T, written, before[:-1], decay, k[stop : stop + len(written)])
+            chunks.next_normaliser(after[-1], before[-1], decay, written)
             top, fresh = top + 1, False
         starts[count], count, start = start, count + 1, stop
     starts[count] = len(k)
@@ -54,20 +49,47 @@ def _rebuild_states(
 
 
 @inlined
-def _gate_gradients(d_logs: Array, d_to_end: Array, d_from_start: Array, d_decay: float) -> None:
-    """From the gradients of the logarithms of a chunk's weights to those of its gates, in place.
+def _through_read_out(mine: Array, size: int, gates: Array, query_scale: float, j: int) -> Any:
+    """For the vector of queries at `j`, go from k·q and v·dh to the gradients of the scores and of their weights.
 
-    `d_to_end` becomes the gradient of the input gates, and `d_from_start` that of the logarithms of the forget gates.
-    Keep t stands in the weights from before t to t or later, so `d_to_end` gathers the later rows of `d_logs`.
+    The first row of the latter, for n, holds q·C·dh. The scores become what each query read of each value, and the
+    weights become the gradients of their own logarithms. Returns how much each query read of the first state.
     """
-    for t in range(len(d_logs) - 1, -1, -1):
-        d_decay += d_from_start[t]
-        crossing = splat(0)
-        for j in simd.vectors(d_to_end):
-            column = load(d_to_end, j) + load(d_logs[t], j)
-            store(d_to_end, j, column)
-            crossing += where(lane_numbers(splat(j)) < t, column, 0)
-        d_from_start[t] = d_decay + total(crossing)
+    scores, weights = mine[_SCORES, : size + 1, :size], mine[_WEIGHTS, : size + 1, :size]
+    d_scores = mine[_D_SCORES, : size + 1, :size]
+    sums, floor = chunks.weigh_scores(scores, weights, gates, j), load(gates[FLOOR], j)
+    factor, reach = chunks.read_out_factor(sums, floor, query_scale), load(weights[0], j)
+    overlap = from_state = load(d_scores[0], j) * reach
+    for key in range(1, size + 1):
+        overlap += load(d_scores[key], j) * load(scores[key], j)
+    slope = (sums * query_scale < 0 - floor) - (sums * query_scale > floor)
+    d_sums = slope * overlap * factor * factor
+    store(d_scores[0], j, d_sums * reach)
+    store(weights[0], j, d_sums * load(scores[0], j) + from_state * factor)
+    for key in range(1, size + 1):
+        d_score, score = load(d_scores[key], j) * factor + d_sums, load(scores[key], j)
+        store(d_scores[key], j, d_score * load(weights[key], j))
+        store(weights[key], j, d_score * score)
+        store(scores[key], j, score * factor)
+    return reach * factor
+
+
+@inlined
+def _gate_gradients(di: Array, d_log_f: Array, d_logs: Array, d_to_end: Array) -> None:
+    """From the gradients of the logarithms of the weights, at each query and at the last state, to those of the gates.
+
+    Keep t stands in the weights from before t to t or later, so the first row of `d_logs` gathers the rows up to t.
+    """
+    before = 0.0
+    for t in range(len(di)):
+        before += d_to_end[t]
+        crossing, own = splat(0), splat(0)
+        for j in simd.vectors(di):
+            gathered, row = load(d_logs[0], j), load(d_logs[t + 1], j)
+            store(d_logs[0], j, gathered + row)
+            crossing += where(lane_numbers(splat(j)) >= t, gathered, 0)
+            own += row
+        di[t], d_log_f[t] = d_to_end[t + 1] + total(own), before + total(crossing)
 
 
 @kernel
@@ -125,72 +147,60 @@ def _backward(
             simd.copy(dc[unit], d_final_c[row, head, unit])
         for index in range(count - 1, -1, -1):
             now, size = slice(starts[index], starts[index + 1]), starts[index + 1] - starts[index]
+            soon = slice(starts[max(index - 1, 0)], now.start)
             fresh = (index == 0 and not given) or (cuts.size > 0 and cuts[now.start])
-            queries, values, gates = q[row, now, head], v[row, now, head], all_gates[rank, :, now]
+            values, gates = v[row, now, head], all_gates[rank, :, now]
             d_queries, d_keys, d_values = dq[row, now, head], dk[row, now, head], dv[row, now, head]
-            keys, written = mine[_KEYS, :size, :key_width], mine[_WRITTEN, :size, :key_width]
-            d_numerator = mine[_D_NUMERATOR, :size, :value_width]
-            scores, weights = mine[_SCORES, :size, :size], mine[_WEIGHTS, :size, :size]
-            d_scores, d_logs = mine[_D_SCORES, :size, :size], mine[_D_LOGS, :size, :size]
-            d_from_start, d_to_end = df[row, head, now], di[row, head, now]
-            c_transposed, n, decay = states[top, :-1], states[top, -1], gates[FROM_START, -1]
+            keys, written = mine[_KEYS, : size + 1, :key_width], mine[_WRITTEN, :size, :key_width]
+            queries, d_out = mine[_QUERIES, :size, :key_width], mine[_D_OUT, :size, :value_width]
+            scores, d_scores = mine[_SCORES, : size + 1, :size], mine[_D_SCORES, : size + 1, :size]
+            query_columns, d_out_columns = columns[rank, :key_width, :size], columns[rank, key_width:, :size]
+            d_to_end, state_reads = mine[_PER_STEP, 0, : size + 1], mine[_PER_STEP, 1, :size]
+            simd.copy(keys[0], states[top, -1, : 0 if fresh else key_width])
+            copy_matrix(keys[1:], k[row, now, head])
+            copy_matrix(queries, q[row, now, head])
+            copy_matrix(d_out, dh[row, now, head])
 
             # Through the last state, to the keys and values that it holds.
-            copy_matrix(keys, k[row, now, head])
             simd.fill(d_to_end, 0)
-            d_decay = 0.0
+            decay = 0.0
             if feeds:
                 copy_matrix(dc_transposed, dc.T)
-                chunks.weigh_keys(written, keys, gates)
-                multiply(d_values, written, dc, None, 1)
-                multiply(d_keys, values, dc_transposed, dn, 1)
+                decay = chunks.weigh_keys(written, keys[1:], gates)
+                multiply(d_values, written, dc, None, 1, v[row, soon, head])
+                multiply(d_keys, values, dc_transposed, dn, 1, k[row, soon, head])
                 for t in range(size):
-                    d_to_end[t] = total(products(d_keys[t], written[t]))
-                    simd.scale(d_keys[t], d_keys[t], gates[TO_END, t])
+                    d_to_end[t + 1] = total(products(d_keys[t], written[t]))
+                chunks.weigh_keys(d_keys, d_keys, gates)
                 overlap = splat(0)
                 for unit in range(0 if fresh else value_width + 1):
                     overlap += products(states[-1, unit], states[top, unit])
-                d_decay = decay * total(overlap)
+                d_to_end[0] = decay * total(overlap)
 
             # Through the outputs, to the scores and the first state.
-            copy_matrix(columns[rank, :key_width, :size], keys.T)
-            multiply(scores, queries, columns[rank], None, 1)
-            chunks.weigh_scores(scores, weights, gates, query_scale)
-            for t in range(size):
-                simd.copy(d_numerator[t], dh[row, now.start + t, head])
-            copy_matrix(columns[rank, :value_width, :size], values.T)
-            multiply(d_scores, d_numerator, columns[rank], None, 1)
+            copy_matrix(query_columns, queries.T)
+            copy_matrix(d_out_columns, d_out.T)
+            multiply(scores, keys, query_columns, None, 1)
+            multiply(d_scores[1:], values, d_out_columns, None, 1)
+            simd.fill(d_scores[0], 0)
             if not fresh:
-                multiply(d_queries, d_numerator, c_transposed, None, 1)
-                simd.scale(dn, dn if feeds else dn[:0], decay)
-            for t in range(size):
-                reach = gates[FROM_START, t] * query_scale
-                read = 0.0 if fresh else reach * total(products(queries[t], d_queries[t]))
-                held = 0.0 if fresh else reach * total(products(queries[t], n))
-                normaliser = held + chunks.row_total(scores[t], splat(0))
-                inverse = chunks.inverse_divisor(normaliser, gates[FLOOR, t])
-                d_normaliser = (read + total(products(d_scores[t], scores[t]))) * inverse * inverse
-                d_normaliser *= 0.0 if abs(normaliser) <= gates[FLOOR, t] else -math.copysign(1.0, normaliser)
-                for j in simd.vectors(scores[t]):
-                    d_score = load(d_scores[t], j) * inverse + d_normaliser
-                    store(d_logs[t], j, d_score * load(scores[t], j))
-                    store(d_scores[t], j, d_score * load(weights[t], j))
-                simd.scale(d_numerator[t], d_numerator[t], inverse)
-                d_from_start[t] = read * inverse + held * d_normaliser
-                if not fresh:
-                    for j in simd.vectors(n):
-                        store(d_queries[t], j, (load(d_queries[t], j) * inverse + load(n, j) * d_normaliser) * reach)
-                    simd.scale(written[t], queries[t], reach)
-                    simd.add_scaled(dn, written[t], d_normaliser)
+                multiply(d_queries, d_out, states[top, :-1], None, 1, q[row, soon, head])
+                for t in range(size):
+                    d_scores[0, t] = total(products(queries[t], d_queries[t]))
+            for j in simd.vectors(state_reads):
+                store(state_reads, j, _through_read_out(mine, size, gates, query_scale, j))
+                chunks.scale_columns(query_columns, j, load(state_reads, j))
             if not fresh:
-                multiply(dc, written.T, d_numerator, dc if feeds else dc[:0], decay)
+                for t in range(size):
+                    simd.scale(d_queries[t], d_queries[t], state_reads[t])
+                multiply(dc, query_columns, d_out, dc if feeds else dc[:0], decay, dh[row, soon, head])
+                multiply(dn, d_scores[0], queries, dn if feeds else dn[:0], decay)
 
             # Through the scores.
-            copy_matrix(written, queries)
-            multiply(d_queries, d_scores, keys, d_queries[:0] if fresh else d_queries, 1)
-            multiply(d_keys, d_scores.T, written, d_keys if feeds else d_keys[:0], 1)
-            multiply(d_values, scores.T, d_numerator, d_values if feeds else d_values[:0], 1)
-            _gate_gradients(d_logs, d_to_end, d_from_start, d_decay)
+            multiply(d_queries, d_scores.T, keys, d_queries[:0] if fresh else d_queries, 1)
+            multiply(d_keys, d_scores[1:], queries, d_keys if feeds else d_keys[:0], 1)
+            multiply(d_values, scores[1:], d_out, d_values if feeds else d_values[:0], 1)
+            _gate_gradients(di[row, head, now], df[row, head, now], mine[_WEIGHTS, :, :size], d_to_end)
             feeds, top = not fresh, top - (not fresh)
 
         if given:
@@ -225,7 +235,7 @@ def backward(
     *state: Any,
 ) -> Any:
     (batch, steps, heads, key_width), value_width = q.shape, v.shape[3]
-    threads, chunk = chunks.plan(q, v)
+    threads, chunk = chunks.plan(q, v, _CHUNK)
     d_vectors = empty(*q.shape), empty(*k.shape), empty(*v.shape)
     d_gates = empty(batch, heads, steps), empty(batch, heads, steps)
     d_state = [empty(*field.shape) for field in state]
@@ -234,9 +244,10 @@ def backward(
         torch.empty(threads, steps + 1, dtype=torch.int64, device="cpu"),
         empty(threads, steps // chunk + 2, value_width + 1, padded(key_width)),  # The last holds the state's gradient.
         empty(threads, key_width, padded(value_width)),
-        empty(threads, _MATRICES, chunk, padded(max(chunk, key_width, value_width))),
-        empty(threads, max(key_width, value_width), chunk),
+        empty(threads, _MATRICES, chunk + 1, padded(max(chunk + 1, key_width, value_width))),
+        empty(threads, key_width + value_width, chunk),
     )
     inputs = (q, k, v, i, f, lengths, resets, *(state or (None,) * 3))
-    _backward(threads, exp_forget, *inputs, *gradients[:3], *d_vectors, *d_gates, *(d_state or (None,) * 3), *scratch)
+    incoming = zeros(*v.shape) if gradients[0] is None else gradients[0], *gradients[1:3]
+    _backward(threads, exp_forget, *inputs, *incoming, *d_vectors, *d_gates, *(d_state or (None,) * 3), *scratch)
     return *d_vectors, d_gates[0].mT, d_gates[1].mT, None, None, *d_state

@@ -8,7 +8,6 @@ from recurra.equations.gating import MLSTM_EPSILON
 from recurra.kernels.cpu.runtime.launch import threads_for
 from recurra.kernels.cpu.simd.vectors import (
     Array,
-    add,
     exp,
     inlined,
     lane_numbers,
@@ -17,21 +16,18 @@ from recurra.kernels.cpu.simd.vectors import (
     scale,
     splat,
     store,
-    total,
     vectors,
     where,
 )
 
-# The rows of a thread's gates. The last two are within a chunk: how much of its first state reaches each step, and
-# how much of each step reaches its last state.
-KEEP, WRITE, FLOOR, FROM_START, TO_END = range(GATE_ROWS := 5)
+KEEP, WRITE, FLOOR = range(GATE_ROWS := 3)  # The rows of a thread's gates.
 
 
-def plan(q: Tensor, v: Tensor) -> tuple[int, int]:
-    """How many threads to use, and how many steps a chunk has."""
+def plan(q: Tensor, v: Tensor, chunk: int) -> tuple[int, int]:
+    """How many threads to use, and how many steps a chunk has: `chunk`, or more if the memory is large."""
     batch, steps, heads, key_width = q.shape
     memory = key_width * v.shape[3]
-    chunk = 32 if memory <= 128 * 128 else 64
+    chunk *= 1 if memory <= 128 * 128 else 2
     return threads_for(batch * heads * (steps + 4) * (2 * memory + 4096), batch * heads), min(chunk, steps)
 
 
@@ -49,7 +45,7 @@ def stabilise(gates: Array, i: Array, f: Array, resets: Array, m: Any, exp_forge
         m = i[t] if i[t] > 0 else 0.0
         m = m if m >= carried else carried
         keep[t], write[t], floor[t] = carried - m, i[t] - m, -m
-    for row in range(FLOOR + 1):
+    for row in range(GATE_ROWS):
         for j in vectors(keep):
             store(gates[row, : len(i)], j, exp(load(gates[row], j)))
     return m
@@ -64,47 +60,50 @@ def chunk_end(resets: Array, start: int, stop: int) -> int:
 
 
 @inlined
-def span_chunk(gates: Array) -> None:
-    """Fill in the last two rows of a chunk's gates."""
-    size, ahead, behind = gates.shape[1], 1.0, 1.0
-    for t in range(size):
-        ahead *= gates[KEEP, t]
-        gates[FROM_START, t], gates[TO_END, size - 1 - t] = ahead, behind * gates[WRITE, size - 1 - t]
-        behind *= gates[KEEP, size - 1 - t]
+def weigh_scores(scores: Array, weights: Array, gates: Array, j: int) -> Any:
+    """For the vector of queries at `j`, multiply each k·q by its weight, and keep the weights. Return the sums."""
+    query, reach, sums = lane_numbers(splat(j)), splat(0), splat(0)
+    for key in range(len(scores) - 2, -1, -1):
+        reach = where(query > key, reach, query >= key)
+        weight = reach * gates[WRITE, key]
+        score = where(query >= key, load(scores[key + 1], j) * weight, 0)
+        store(weights[key + 1], j, weight)
+        store(scores[key + 1], j, score)
+        sums += score
+        reach *= gates[KEEP, key]
+    score = load(scores[0], j) * reach
+    store(weights[0], j, reach)
+    store(scores[0], j, score)
+    return sums + score
 
 
 @inlined
-def weigh_scores(scores: Array, weights: Array, gates: Array, query_scale: float) -> None:
-    """Turn q·k into what each step reads of each earlier step. `weights` gets the factors, unless it is empty."""
-    for j in vectors(scores[0]):
-        source, written, weight = lane_numbers(splat(j)), load(gates[WRITE], j) * query_scale, splat(0)
-        for t in range(len(scores)):
-            weight = where(source < t, weight * gates[KEEP, t], where(source <= t, written, 0))
-            store(scores[t], j, where(source <= t, load(scores[t], j) * weight, 0))
-            if weights.size:
-                store(weights[t], j, weight)
+def read_out_factor(sums: Any, floor: Any, query_scale: float) -> Any:
+    """What the weighted sum of values is multiplied by."""
+    size = where(sums < 0, 0 - sums, sums) * query_scale
+    return query_scale / (where(size < floor, floor, size) + MLSTM_EPSILON)
 
 
 @inlined
-def row_total(row: Array, sums: Any) -> float:
-    for j in vectors(row):
-        sums += load(row, j)
-    return total(sums)
+def scale_columns(matrix: Array, j: int, factor: Any) -> None:
+    for row in range(len(matrix)):
+        store(matrix[row], j, load(matrix[row], j) * factor)
 
 
 @inlined
-def inverse_divisor(normaliser: float, floor: float) -> float:
-    return 1 / ((floor if abs(normaliser) < floor else abs(normaliser)) + MLSTM_EPSILON)
+def weigh_keys(written: Array, k: Array, gates: Array) -> float:
+    """Form the keys as they stand in the chunk's last state, and return how much of its first state is left there."""
+    left = 1.0
+    for t in range(len(k) - 1, -1, -1):
+        scale(written[t], k[t], left * gates[WRITE, t])
+        left *= gates[KEEP, t]
+    return left
 
 
 @inlined
-def weigh_keys(written: Array, k: Array, gates: Array) -> None:
-    """The keys as they stand in the chunk's last state."""
-    for t in range(len(k)):
-        scale(written[t], k[t], gates[TO_END, t])
-
-
-@inlined
-def add_rows(out: Array, rows: Array) -> None:
-    for t in range(len(rows)):
-        add(out, rows[t])
+def next_normaliser(out: Array, n: Array, decay: float, written: Array) -> None:
+    for j in vectors(out):
+        sums = load(n, j) * decay
+        for t in range(len(written)):
+            sums += load(written[t], j)
+        store(out, j, sums)

@@ -6,14 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from recurra.kernels.cpu.mlstm import chunks
-from recurra.kernels.cpu.mlstm.chunks import FLOOR, FROM_START
+from recurra.kernels.cpu.mlstm.chunks import FLOOR
 from recurra.kernels.cpu.products import copy_matrix, multiply
 from recurra.kernels.cpu.runtime.frames import Flags2, Floats2, Floats3, Floats4, Integers1, Strided3
 from recurra.kernels.cpu.runtime.kernel import kernel
 from recurra.kernels.cpu.runtime.memory import empty, next_state, padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, share
-from recurra.kernels.cpu.simd.vectors import Array, fill, inlined, load, products, scale, splat, store, total, vectors
+from recurra.kernels.cpu.simd.vectors import Array, copy, fill, inlined, load, products, splat, store, total, vectors
 from recurra.kernels.cpu.tensors import length_of, like
+
+_CHUNK = 16
+_VALUES, _KEYS, _SCORES, _WEIGHTS = range(_MATRICES := 4)  # A thread's scratch.
 
 
 @inlined
@@ -54,59 +57,51 @@ def _forward(
     columns: Floats3,
 ) -> None:
     batch, steps, heads, key_width = q.shape
-    query_scale, mine = 1 / math.sqrt(key_width), rows[team[RANK]]
+    query_scale, rank, chunk = 1 / math.sqrt(key_width), team[RANK], columns.shape[2]
+    mine, n = rows[rank], rows[rank, _KEYS, 0, :key_width]
     for task in share(team, batch * heads):
         row, head = divmod(task, heads)
         length, cuts, fresh = length_of(lengths, row, steps), resets[row], not start_c.size
-        c, n = start_c[row, head], start_n[row, head]
-        m = 0.0 if fresh else start_m[row, head]
-        final_m[row, head] = chunks.stabilise(
-            all_gates[team[RANK]], i[row, :length, head], f[row, :, head], cuts, m, exp_forget
-        )
+        c, m = start_c[row, head], 0.0 if fresh else start_m[row, head]
+        m = chunks.stabilise(all_gates[rank], i[row, :length, head], f[row, :, head], cuts, m, exp_forget)
+        final_m[row, head] = m
+        copy(n, start_n[row, head])
 
         start = 0
         while start < length:
-            fresh = fresh or (cuts.size > 0 and cuts[start])
-            stop = chunks.chunk_end(cuts, start, min(start + mine.shape[1], length))
-            size = _take_values(mine[0, :, : v.shape[3]], v[row, start:stop, head])
-            now = slice(start, start + size)
-            values, scaled, scores = mine[0, :size, : v.shape[3]], mine[1, :size, :key_width], mine[2, :size, :size]
-            queries, keys, out, gates = (
-                q[row, now, head],
-                k[row, now, head],
-                h[row, now, head],
-                all_gates[team[RANK], :, now],
-            )
-            start += size
+            if cuts.size and cuts[start]:
+                fresh = True
+                fill(n, 0)
+            stop = chunks.chunk_end(cuts, start, min(start + chunk, length))
+            size = _take_values(mine[_VALUES, :, : v.shape[3]], v[row, start:stop, head])
+            now, soon, start = slice(start, start + size), slice(start + size, start + size + size), start + size
+            values, keys = mine[_VALUES, :size, : v.shape[3]], mine[_KEYS, : size + 1, :key_width]
+            scores, weights = mine[_SCORES, : size + 1, :size], mine[_WEIGHTS, : size + 1, :size]
+            queries, out, gates = columns[rank, :, :size], h[row, now, head], all_gates[rank, :, now]
 
-            chunks.span_chunk(gates)
-            copy_matrix(columns[team[RANK], :, :size], keys.T)
-            multiply(scores, queries, columns[team[RANK]], None, 1)
-            chunks.weigh_scores(scores, scores[:0], gates, query_scale)
-            for t in range(size):
-                reach = gates[FROM_START, t] * query_scale
-                normaliser = chunks.row_total(scores[t], splat(0) if fresh else products(queries[t], n) * reach)
-                inverse = chunks.inverse_divisor(normaliser, gates[FLOOR, t])
-                scale(scores[t], scores[t], inverse)
-                scale(scaled[t], queries[t], reach * inverse)
-            multiply(out, scores, values, None, 1)
+            copy_matrix(queries, q[row, now, head].T)
+            copy_matrix(keys[1:], k[row, now, head])
+            multiply(scores, keys, queries, None, 1, q[row, soon, head])
+            for j in vectors(scores[0]):
+                sums = chunks.weigh_scores(scores, weights, gates, j)
+                factor = chunks.read_out_factor(sums, load(gates[FLOOR], j), query_scale)
+                chunks.scale_columns(scores, j, factor)
+                chunks.scale_columns(queries, j, factor * load(weights[0], j))
             if not fresh:
-                multiply(out, scaled, c, out, 1)
+                multiply(out, queries.T, c, None, 1, k[row, soon, head])
+            multiply(out, scores[1:].T, values, out[:0] if fresh else out, 1)
 
             if start == length or not (cuts.size and cuts[start]):
-                decay = gates[FROM_START, size - 1]
-                chunks.weigh_keys(scaled, keys, gates)
-                multiply(final_c[row, head], scaled.T, values, c[:0] if fresh else c, decay)
-                scale(final_n[row, head], n[:0] if fresh else n, decay)
-                c, n, fresh = final_c[row, head], final_n[row, head], False
-                chunks.add_rows(n, scaled)
+                decay = chunks.weigh_keys(keys[1:], keys[1:], gates)
+                multiply(final_c[row, head], keys[1:].T, values, c[:0] if fresh else c, decay, v[row, soon, head])
+                chunks.next_normaliser(n, n, decay, keys[1:])
+                c, fresh = final_c[row, head], False
 
+        copy(final_n[row, head], n)
         for t in range(length, steps):
             fill(h[row, t, head], 0)
-        if length == 0:
-            scale(final_n[row, head], n, 1)
-            for unit in range(key_width):
-                scale(final_c[row, head, unit], c[unit], 1)
+        for unit in range(0 if length else key_width):
+            copy(final_c[row, head, unit], c[unit])
 
 
 def forward(
@@ -121,12 +116,12 @@ def forward(
     resets: Any,
     *state: Any,
 ) -> Any:
-    (batch, steps, heads, key_width), (threads, chunk) = q.shape, chunks.plan(q, v)
+    (batch, steps, heads, key_width), (threads, chunk) = q.shape, chunks.plan(q, v, _CHUNK)
     h, state, shape = empty(*v.shape), state or (None,) * 3, (batch, heads, key_width, v.shape[3])
     final = [next_state(field, *shape[:rank]) for field, rank in zip(state, (4, 3, 2), strict=True)]
     scratch = (
         empty(threads, chunks.GATE_ROWS, padded(steps)),
-        empty(threads, 3, chunk, padded(max(chunk, *shape[2:]))),
+        empty(threads, _MATRICES, chunk + 1, padded(max(chunk, *shape[2:]))),
         empty(threads, key_width, chunk),
     )
     _forward(threads, exp_forget, q, k, v, i, f, lengths, resets, *state, h, *final, *scratch)

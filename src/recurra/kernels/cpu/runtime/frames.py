@@ -147,10 +147,20 @@ def matrix_at(_: Any, matrices: Any, index: Any) -> Any:
     return _numba_type(_MATRIX)(matrices, types.intp), build
 
 
+@intrinsic
+def matrix_from(_: Any, address: Any, rows: Any, columns: Any) -> Any:
+    """The contiguous matrix at an address."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _read(context, builder, iter([*values, values[2], I64(1)]), _MATRIX)
+
+    return _numba_type(_MATRIX)(*[types.int64] * 3), build
+
+
 def write_frame(context: Any, builder: Any, kinds: Sequence[Kind], given: Sequence[Any], values: Sequence[Any]) -> Any:
-    """Build a frame on the stack, for one kernel's call of another."""
+    """Build a frame on the stack, for one kernel's call of another. Arrays left out at the end are absent."""
     words = []
-    for kind, actual, value in zip(kinds, given, values, strict=True):
+    for kind, actual, value in itertools.zip_longest(kinds, given, values, fillvalue=types.none):
         if kind is float:
             words.append(builder.bitcast(context.cast(builder, value, actual, types.float64), I64))
         elif not isinstance(kind, Layout):

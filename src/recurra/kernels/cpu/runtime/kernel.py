@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from recurra.kernels.cpu.runtime import frames
 from recurra.kernels.cpu.runtime.cache import compile_function
 from recurra.kernels.cpu.runtime.frames import WORDS, Kind
-from recurra.kernels.cpu.runtime.launch import CALL_WORDS, call_kernel, prepare
+from recurra.kernels.cpu.runtime.launch import CALL_WORDS, call_kernel, prepare, runner, solo_header
 from recurra.kernels.cpu.simd.lanes import I64
 from recurra.kernels.cpu.simd.vectors import inlined
 from recurra.kernels.recording import recording
@@ -57,9 +57,16 @@ class Kernel:
         if recording.current is not None:
             recording.current.note_call(call, threads, alive)
 
+    def bound(self, *words: int) -> Callable[..., None]:
+        """The cheapest way to call this kernel on one thread: a function of the words that follow `words`."""
+        start = (self.address, self._format.size // 8, 1, *words)
+        head, run = solo_header(self._format.size) + struct.pack(f"{len(start)}q", *start), runner()[1]
+        pack = struct.Struct(self._format.format[len(start) :]).pack
+        return lambda *rest: run(head + pack(*rest))
+
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Make a kernel of a function whose first parameter is its team. Call it with a thread count in the team's place."""
+    """Make a kernel of a function whose first parameter is its team. Callers pass a thread count in its place."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     name = f"{function.__module__}.{function.__name__}".replace(".", "_")
     return Kernel(name, function, [frames.kind_of(parameter.annotation) for parameter in parameters])

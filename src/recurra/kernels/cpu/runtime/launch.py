@@ -55,11 +55,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def threads_for(work: float, tasks: int = 1 << 30) -> int:
+def all_threads() -> int:
+    return 1 if _forked else torch.get_num_threads()
+
+
+def threads_for(work: int, tasks: int = 1 << 30) -> int:
     """How many threads suit a job of about `work` multiplications that splits into at most `tasks` parts."""
-    if work < 2 * _WORK_PER_THREAD or _forked:
+    if work < 2 * _WORK_PER_THREAD:
         return 1
-    return max(1, min(torch.get_num_threads(), tasks, int(work // _WORK_PER_THREAD)))
+    return max(1, min(all_threads(), tasks, work // _WORK_PER_THREAD))
 
 
 def call_kernel(builder: Any, function: Any, frame: Any, team: list[Any]) -> None:
@@ -117,14 +121,15 @@ def _run_plan(plan: Any) -> None:
 
 
 @cache
-def _runner() -> tuple[Any, Any]:
+def runner() -> tuple[Any, Any]:
+    """The compiled function that runs a plan, and its Python wrapper."""
     function = compile_function("run_plan", _run_plan, types.void(WORDS))
     return function, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(function.address)
 
 
 def _run_on_pool(calls: bytes, threads: int) -> None:
     """With no barrier at hand, the team meets by returning to Python after each call."""
-    run, words = _runner()[1], memoryview(calls).cast("q")
+    run, words = runner()[1], memoryview(calls).cast("q")
     while words:
         one, size = words[: words[1]], min(threads, words[2])
         plans = [_HEADER.pack(rank, size, 0, False, len(one)) + one for rank in range(size)]
@@ -137,12 +142,25 @@ def _run_on_pool(calls: bytes, threads: int) -> None:
         words = words[len(one) :]
 
 
+def _run_on_team(calls: bytes, most: int) -> None:
+    # Even for a small job the team has every thread: OpenMP ends those left out, and must then start them again.
+    size = min(most, all_threads())
+    if size == 1:
+        prepare(calls, 1)()
+    elif openmp is None:
+        _run_on_pool(calls, size)
+    else:
+        parallel, addresses = openmp
+        parallel(runner()[0].address, _HEADER.pack(*addresses, True, len(calls) // 8) + calls, size, 0)
+
+
 def prepare(calls: bytes, threads: int) -> Callable[[], None]:
-    """A function that runs the calls in order, on a team of `threads`."""
-    function, run = _runner()
+    """A function that runs the calls in order. None of them asks for more than `threads`."""
     if threads == 1:
-        return partial(run, _HEADER.pack(0, 1, 0, False, len(calls) // 8) + calls)
-    if openmp is None:
-        return partial(_run_on_pool, calls, threads)
-    parallel, addresses = openmp
-    return partial(parallel, function.address, _HEADER.pack(*addresses, True, len(calls) // 8) + calls, threads, 0)
+        return partial(runner()[1], solo_header(len(calls)) + calls)
+    return partial(_run_on_team, calls, all_threads())
+
+
+def solo_header(size: int) -> bytes:
+    """The start of a plan for one thread, with `size` bytes of calls."""
+    return _HEADER.pack(0, 1, 0, False, size // 8)

@@ -66,7 +66,7 @@ def zeros(*shape: int) -> Tensor:
 
 
 def next_state(previous: Tensor | None, *shape: int) -> Tensor:
-    """Where to write the state that follows `previous`: in its place, if a recording owns it. Kernels allow for that."""
+    """Where to write the state that follows `previous`: in its place, if a recording owns it, as kernels allow."""
     if previous is not None and recording.current is not None and recording.current.owns(previous):
         return previous
     return empty(*shape)

@@ -33,6 +33,6 @@ def share(team: Team, count: int) -> range:
 
 @inlined
 def wait(team: Team) -> None:
-    """Wait until every member has come this far."""
+    """Wait until every member has come this far. Only for kernels that are launched on all threads."""
     if team[SIZE] > 1:
         call_address(team[BARRIER])

@@ -174,7 +174,7 @@ def forward(
     together = heads == 1 and batch < 4 * threads and fed_back > layout.CACHED_WEIGHTS * 2 // 3
     together = together and threads > 1 and not training and input_weight is not None and launch.openmp is not None
     slices = 1 if together else layout.count_slices(batch, heads, threads, fed_back)
-    threads, rows = threads if together else min(threads, slices * heads), -(-batch // slices)
+    threads, rows = launch.all_threads() if together else min(threads, slices * heads), -(-batch // slices)
     block = min(max(_BLOCK, rows), rows * steps)
     if cell.summed and recurrent_bias is not None:
         input_bias = recurrent_bias if input_bias is None else input_bias.float() + recurrent_bias.float()

@@ -36,13 +36,17 @@ class Record(NamedTuple):
 
 def record_of(cell: TracedCell, heads: int, x: Tensor, input_weight: Any, projection: Any) -> Record:
     inputs_end = x.shape[2] // heads if input_weight is None else input_weight.shape[0]
+    return record_for(cell, inputs_end, 0 if projection is None else projection.shape[0])
+
+
+def record_for(cell: TracedCell, inputs_end: int, projected: int) -> Record:
     width = inputs_end // cell.input_terms
     recurrent = 0 if cell.summed else inputs_end
     state = recurrent + cell.recurrent_terms * width
     state_end = state + len(cell.initial) * width
-    if projection is None:
+    if not projected:
         return Record(width, inputs_end, recurrent, state, state_end, state, state + width, state_end)
-    end = state_end + projection.shape[0]
+    end = state_end + projected
     return Record(width, inputs_end, recurrent, state, state_end, state_end, end, end)
 
 

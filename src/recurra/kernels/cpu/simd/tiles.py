@@ -1,6 +1,7 @@
 """The register tiles of matrix products and transposes. Each size is unrolled, with its sums in registers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,36 @@ def _cases(builder: Any, selector: Any, values: Sequence[int]) -> Iterator[int]:
     builder.position_at_end(end)
 
 
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop that LLVM may not unroll: a tile's body is long already, and copies only slow the compiler."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last = builder.block
+    node = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    node.operands = (node, builder.module.add_metadata(["llvm.loop.unroll.disable"]))
+    last.terminator.set_metadata("llvm.loop", node)
+
+
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, with its origin hidden, or LLVM spends seconds looking for the best way to step it."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
+def _prefetch(builder: Any, pointer: Any, locality: int) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), I32(0), I32(locality), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Start to fetch an element's cache line into the second-level cache."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _prefetch(builder, Grid(context, builder, matrix, values[0]).along(*values[1:]), 2)
+
+    return types.void(matrix, types.intp, types.intp), build
+
+
 class _Sum:
     def __init__(self, builder: Any) -> None:
         self.builder, self.slot = builder, cgutils.alloca_once_value(builder, Lanes.of(builder, 0).value)
@@ -102,14 +133,14 @@ def _emit_product(builder: Any, out: Grid, a: Grid, b: Grid, start: Grid, scale:
     sums = {(i, j): _Sum(builder) for i in range(rows) for j in range(len(counts))}
     for i, j in sums:
         if j * LANES % 16 == 0:  # Fetch the result's cache lines while the sums are formed.
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), out.along(i, j * LANES), I32(0), I32(3), I32(1))
-    with cgutils.for_range(builder, a.shape[1]) as depth:
-        pointers = [
-            builder.gep(b.at(j // TILE_VECTORS, depth.index), [I64(j * LANES % PANEL)]) for j in range(len(counts))
-        ]
+            _prefetch(builder, out.along(i, j * LANES), 3)
+    starts = [_opaque(builder, builder.bitcast(a.at(i), _BYTES)) for i in range(rows)]
+    with _rolled_loop(builder, a.shape[1]) as depth:
+        pointers = [builder.gep(b.at(j // TILE_VECTORS, depth), [I64(j * LANES % PANEL)]) for j in range(len(counts))]
         right = [Lanes.load(builder, *pair) for pair in zip(pointers, counts, strict=True)]
+        offset = builder.mul(depth, a.strides[1])
         for i in range(rows):
-            left = Lanes.of(builder, builder.load(a.at(i, depth.index)))
+            left = Lanes.of(builder, builder.load(builder.bitcast(builder.gep(starts[i], [offset]), a.data.type)))
             for j in range(len(counts)):
                 sums[i, j].add_product(left, right[j])
     with start.if_present():

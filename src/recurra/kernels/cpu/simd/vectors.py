@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from recurra.kernels.cpu.simd import elementary
@@ -103,6 +104,9 @@ def load(_: Any, row: Any, index: Any) -> Any:
         with builder.if_else(full, likely=True) as branches:
             for branch, count in zip(branches, (None, left), strict=True):
                 with branch:
+                    if count is not None:  # A masked load is slow at an unmapped address, even if it reads nothing.
+                        spare = cgutils.alloca_once(builder, pointer.type.pointee, LANES)
+                        pointer = builder.select(builder.icmp_signed(">", left, I64(0)), pointer, spare)
                     loaded.append((Lanes.load(builder, pointer, count).value, builder.block))
         result = builder.phi(loaded[0][0].type)
         for pair in loaded:
