@@ -8,6 +8,6 @@ module of the same name, taking the same `arguments`:
     empty_tape(*arguments) -> tensors shaped like the tape      (only if it keeps one)
     accepts(*arguments) -> bool                                 (only if it leaves some calls to the reference)
 
-The first output has the first tensor's dtype; the others are states, in float32. An output gradient is None where
+Outputs have the first tensor's dtype, except for states, which are in float32. An output gradient is None where
 the output was not used. Axes are B batch, T time, H heads and D width.
 """

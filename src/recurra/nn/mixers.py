@@ -1,5 +1,6 @@
 """The parts of a block that mix information over time. Each maps (B, T, dim) and a state to the same."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,9 @@ from recurra.equations import gating
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
 from recurra.nn.mlstm import run_heads
-from recurra.nn.parts import BlockLinear, CausalConv, Linear, Norm, for_gate, forget_bias, normal_linear
+from recurra.nn.parts import BlockLinear, CausalConv, Linear, Norm, for_gate, forget_bias, is_plain, normal_linear
 from recurra.ops.checks import describe
-from recurra.ops.layers import pointwise
+from recurra.ops.layers import pointwise, query_key_value
 
 
 class ConvolvedState(NamedTuple):
@@ -63,13 +64,18 @@ class mLSTMMixer(nn.Module):
             convolved, history = pointwise(self._silu, u), _no_history(u)
         else:
             convolved, history = self.conv(u, history, lengths, resets)
-        q, k, v = self.q(convolved), self.k(convolved), self.v(u)
-        # The gates read [q; k; v]; a sum of three products spares joining them.
-        from_q, from_k, from_v = self.gates.weight.chunk(3, 1)
-        gates = ops.linear(q, from_q, self.gates.bias) + ops.linear(k, from_k) + ops.linear(v, from_v)
+        q, k, v, gates = self._project(convolved, u)
         h, memory = run_heads(q, k, v, gates, memory, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.up_gate(x, lengths), self.head_norm(h), convolved, self.skip)
         return self.down(y, lengths), ConvolvedState(memory, history)
+
+    def _project(self, convolved: Tensor, u: Tensor) -> Sequence[Tensor]:
+        """Queries, keys, values, and the gates that read them. One kernel forms all four, if the maps are plain."""
+        if self.q.bias is None and all(map(is_plain, (self.q, self.k, self.v, self.gates))):
+            maps = self.q.weight, self.k.weight, self.v.weight
+            return query_key_value(convolved, u, maps, self.gates.weight, self.gates.bias)
+        qkv = self.q(convolved), self.k(convolved), self.v(u)
+        return *qkv, self.gates(torch.cat(qkv, -1))
 
 
 class LargeMixer(nn.Module):

@@ -80,6 +80,12 @@ class CausalConv(nn.Module):
         return ops.causal_conv(x, self.weight, self.bias, history, lengths, resets)
 
 
+def is_plain(module: nn.Module) -> bool:
+    """Whether a linear map is one of ours with no hooks, so that reading its weights stands for calling it."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return type(module) in (Linear, BlockLinear) and not hooked
+
+
 def forget_bias(count: int, forget_gate: str) -> Tensor:
     """Biases that spread the forget gates from σ(3) to σ(6), whichever function the gate applies."""
     return for_gate(torch.linspace(3, 6, count), forget_gate)

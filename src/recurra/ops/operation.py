@@ -30,10 +30,13 @@ class Operation:
         name: Its name in `recurra.kernels`.
         shapes: The shapes of its outputs, from its options and tensors.
         constant_outputs: Which outputs carry no gradient.
+        sequences: How many outputs have the input's dtype. The rest are states, in float32.
     """
 
-    def __init__(self, name: str, shapes: Callable[..., Sequence[Any]], constant_outputs: Sequence[int] = ()) -> None:
-        self.name, self.shapes, self.constant_outputs = name, shapes, constant_outputs
+    def __init__(
+        self, name: str, shapes: Callable[..., Sequence[Any]], constant_outputs: Sequence[int] = (), sequences: int = 1
+    ) -> None:
+        self.name, self.shapes, self.constant_outputs, self.sequences = name, shapes, constant_outputs, sequences
         self.reference = getattr(reference, name)
         _OPERATIONS[name] = self
 
@@ -145,9 +148,11 @@ def _forward(name: str, backend: str, traced: str, options: list, tensors: Tenso
 
 def _fake_forward(name: str, backend: str, traced: str, options: list, tensors: Tensors, training: bool) -> list:
     module, options = _resolve(name, backend, traced, options)
-    x, (shape, *state_shapes) = tensors[0], _OPERATIONS[name].shapes(*options, *tensors)
+    x, operation = tensors[0], _OPERATIONS[name]
+    shapes = enumerate(operation.shapes(*options, *tensors))
     tape = module.empty_tape(*options, *tensors) if training and hasattr(module, "empty_tape") else ()
-    return [x.new_empty(shape), *(x.new_empty(shape, dtype=torch.float32) for shape in state_shapes), *tape]
+    outputs = [x.new_empty(shape, dtype=x.dtype if n < operation.sequences else torch.float32) for n, shape in shapes]
+    return [*outputs, *tape]
 
 
 def _backward(*arguments: Any) -> list[Tensor]:

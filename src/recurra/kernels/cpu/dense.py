@@ -84,11 +84,14 @@ def _project(
             while row < bottom:
                 end, stop = _run_of_rows(lengths, rows, row, bottom)
                 for start in range(row, end, _ROWS):
-                    some = slice(start, min(start + _ROWS, end))
+                    some, soon = (
+                        slice(start, min(start + _ROWS, end)),
+                        left[start + _ROWS : min(start + 2 * _ROWS, end)],
+                    )
                     if first:
-                        multiply(out[some], left[some], right, out[some], 1)
+                        multiply(out[some], left[some], right, out[some], 1, soon)
                     else:
-                        multiply(out[some], left[some], right, bias[group, block], 1)
+                        multiply(out[some], left[some], right, bias[group, block], 1, soon)
                 for padding in range(end, stop):
                     fill(out[padding], 0)
                 row = stop
@@ -123,7 +126,9 @@ def _outer(
                 copy_matrix(left[count : count + end - row], dy[group, row:end, units])
                 copy_matrix(right[count : count + end - row], x[group, row:end, columns])
                 count, row = count + end - row, stop
-            multiply(out, left[:count].T, right, start, 1)
+            half, soon = len(out) // (2 * TILE_ROWS) * TILE_ROWS, slice(row, min(row + _OUTER_ROWS, bottom))
+            multiply(out[:half], left[:count, :half].T, right, start[:half], 1, dy[group, soon, units])
+            multiply(out[half:], left[:count, half:].T, right, start[half:], 1, x[group, soon, columns])
             start = out
             for index in range(count if d_bias.size and columns.start == 0 else 0):
                 add(d_bias[part, group, units], left[index])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from recurra.kernels.cpu.runtime.frames import Floats1, Floats2
@@ -29,27 +30,28 @@ _WORK = 32  # What an element costs, in multiplications of a matrix product.
 
 
 @inlined
-def _statistics(x: Array, centre: bool, eps: float) -> tuple[float, float]:
+def _statistics(x: Array, centre: bool, eps: float, per_unit: float) -> tuple[float, float]:
     """The mean, and the reciprocal of the deviation."""
     sums, squares = splat(0), splat(0)
-    for j in vectors(x):
+    for j in vectors(x if centre else x[:0]):
         sums += load(x, j)
-    mean = total(sums) / len(x) if centre else 0.0
+    mean = total(sums) * per_unit
     for j in vectors(x):
         offset = where(lane_numbers(splat(0)) < len(x) - j, load(x, j) - mean, 0)
         squares += offset * offset
-    return mean, 1 / math.sqrt(total(squares) / len(x) + eps)
+    return mean, np.float32(1) / math.sqrt(total(squares) * per_unit + eps)
 
 
 @kernel
 def _forward(
     team: Team, width: int, centre: bool, eps: float, x: Floats2, weight: Floats1, bias: Floats1, y: Floats2
 ) -> None:
+    per_unit = np.float32(1 / width)
     for row in share(team, len(x)):
         for first in range(0, x.shape[1], width):
             units = slice(first, first + width)
             values, gain, out = x[row, units], weight[units], y[row, units]
-            mean, factor = _statistics(values, centre, eps)
+            mean, factor = _statistics(values, centre, eps, per_unit)
             for j in vectors(values):
                 store(out, j, (load(values, j) - mean) * factor * load(gain, j))
         if bias.size:
@@ -68,19 +70,20 @@ def _backward(
     dx: Floats2,
     d_weight: Floats2,
 ) -> None:
+    per_unit = np.float32(1 / width)
     for row in share(team, len(x)):
         for first in range(0, x.shape[1], width):
             units = slice(first, first + width)
             values, gain, incoming = x[row, units], weight[units], dy[row, units]
             out, d_gain = dx[row, units], d_weight[team[RANK], units]
-            mean, factor = _statistics(values, centre, eps)
+            mean, factor = _statistics(values, centre, eps, per_unit)
             sums, moments = splat(0), splat(0)
             for j in vectors(values):
                 weighted = load(incoming, j) * ((load(values, j) - mean) * factor)
                 store(d_gain, j, load(d_gain, j) + weighted)
                 sums += load(incoming, j) * load(gain, j)
                 moments += weighted * load(gain, j)
-            shift, slope = total(sums) / width if centre else 0.0, total(moments) / width * factor
+            shift, slope = total(sums) * per_unit * np.float32(centre), total(moments) * per_unit * factor
             for j in vectors(values):
                 store(out, j, (load(incoming, j) * load(gain, j) - shift - (load(values, j) - mean) * slope) * factor)
 

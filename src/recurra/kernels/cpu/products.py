@@ -24,6 +24,7 @@ from recurra.kernels.cpu.simd.tiles import (
     transpose_tile,
 )
 from recurra.kernels.cpu.simd.vectors import Array, copy, inlined, spliced
+from recurra.kernels.recording import recording
 
 # Up to this many rows, packing the right operand costs more than it saves.
 FEW_ROWS = 12
@@ -112,7 +113,7 @@ def right_operands(matrices: Tensor | None, rows: int, transposed: bool = False)
     if matrices is None:
         return None
     matrices = matrices.mT if transposed else matrices
-    if rows <= FEW_ROWS:
+    if rows <= FEW_ROWS and recording.current is None:  # A recording packs only once.
         return plain(matrices if matrices.ndim == 2 else matrices[:, None])
     depth, width = matrices.shape[-2:]
     packed = empty(matrices.numel() // (depth * width), -(-width // PANEL), depth, PANEL)

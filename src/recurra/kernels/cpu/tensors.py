@@ -1,5 +1,7 @@
 """Small conversions that the operations share."""
 
+from typing import Any
+
 from torch import Tensor
 
 from recurra.kernels.cpu.simd.vectors import Array, inlined
@@ -15,7 +17,7 @@ def like(y: Tensor, x: Tensor) -> Tensor:
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
-def summed(parts: Tensor | None) -> Tensor | None:
+def summed(parts: Tensor | None) -> Any:
     """The total of the threads' partial sums, which lie along the first axis."""
     if parts is None:
         return None

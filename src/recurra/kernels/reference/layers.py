@@ -20,6 +20,15 @@ def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor
     return (y if bias is None else y + bias.to(y.dtype),)
 
 
+def query_key_value(convolved: Tensor, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """q and k from `convolved` and v from `x`, by three block-diagonal weights; then a linear map of all three."""
+    *maps, gate_weight, gate_bias = weights
+    qkv = [
+        block_linear(source, weight, None)[0] for source, weight in zip((convolved, convolved, x), maps, strict=True)
+    ]
+    return *qkv, functional.linear(torch.cat(qkv, -1), gate_weight, gate_bias)
+
+
 def norm(groups: int, centre: bool, eps: float, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:
     """Layer norm, or RMS norm if not `centre`, over each of `groups` slices of the last axis."""
     width = x.shape[-1] // groups

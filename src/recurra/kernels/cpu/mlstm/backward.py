@@ -197,9 +197,9 @@ def _backward(
                 multiply(dn, d_scores[0], queries, dn if feeds else dn[:0], decay)
 
             # Through the scores.
-            multiply(d_queries, d_scores.T, keys, d_queries[:0] if fresh else d_queries, 1)
-            multiply(d_keys, d_scores[1:], queries, d_keys if feeds else d_keys[:0], 1)
-            multiply(d_values, scores[1:], d_out, d_values if feeds else d_values[:0], 1)
+            multiply(d_queries, d_scores.T, keys, d_queries[:0] if fresh else d_queries, 1, dq[row, soon, head])
+            multiply(d_keys, d_scores[1:], queries, d_keys if feeds else d_keys[:0], 1, dk[row, soon, head])
+            multiply(d_values, scores[1:], d_out, d_values if feeds else d_values[:0], 1, dv[row, soon, head])
             _gate_gradients(di[row, head, now], df[row, head, now], mine[_WEIGHTS, :, :size], d_to_end)
             feeds, top = not fresh, top - (not fresh)
 

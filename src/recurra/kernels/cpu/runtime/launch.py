@@ -142,23 +142,20 @@ def _run_on_pool(calls: bytes, threads: int) -> None:
         words = words[len(one) :]
 
 
-def _run_on_team(calls: bytes, most: int) -> None:
+def _on_team(calls: bytes, most: int) -> Callable[[], None]:
     # Even for a small job the team has every thread: OpenMP ends those left out, and must then start them again.
-    size = min(most, all_threads())
-    if size == 1:
-        prepare(calls, 1)()
-    elif openmp is None:
-        _run_on_pool(calls, size)
-    else:
-        parallel, addresses = openmp
-        parallel(runner()[0].address, _HEADER.pack(*addresses, True, len(calls) // 8) + calls, size, 0)
+    if openmp is None:
+        return lambda: _run_on_pool(calls, min(most, all_threads()))
+    (parallel, addresses), address = openmp, runner()[0].address
+    plan = _HEADER.pack(*addresses, True, len(calls) // 8) + calls
+    return lambda: prepare(calls, 1)() if _forked else parallel(address, plan, min(most, torch.get_num_threads()), 0)
 
 
 def prepare(calls: bytes, threads: int) -> Callable[[], None]:
     """A function that runs the calls in order. None of them asks for more than `threads`."""
     if threads == 1:
         return partial(runner()[1], solo_header(len(calls)) + calls)
-    return partial(_run_on_team, calls, all_threads())
+    return _on_team(calls, all_threads())
 
 
 def solo_header(size: int) -> bytes:

@@ -20,24 +20,31 @@ _IDLE_LIMIT = 1 << 30  # Bytes
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
 _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+_freed_sizes: set[int] = set()
 
 
-def _release(size: int, block: np.ndarray) -> None:
-    _idle[size].append(block)
+def _release(block: np.ndarray) -> None:
+    size = block.nbytes
+    if size < _IDLE_LIMIT >> 10 or size + sum(n * len(blocks) for n, blocks in list(_idle.items())) <= _IDLE_LIMIT:
+        _idle[size].append(block)
 
 
 def _take(size: int) -> np.ndarray:
     # No lock: a release may interrupt this from the garbage collector, and each list operation is atomic.
     with suppress(IndexError):
         return _idle[size].pop()
-    # The shapes have changed, so what lies idle is unlikely to serve again; better to free it than to grow.
-    freed = 0
-    for other in sorted(list(_idle), reverse=True):
+    for other in sorted(_idle):
+        with suppress(IndexError):
+            if size < other <= 2 * size:
+                return _idle[other].pop()
+    # The shapes have changed, so rather than grow, free what lies idle. Unless this size was itself freed so:
+    # then a loop needs both, and they would take turns to be freed.
+    freed = size if size in _freed_sizes else 0
+    for other in sorted(_idle, reverse=True):
         with suppress(IndexError):
             while freed < size and other < 4 * size:
                 freed += _idle[other].pop().nbytes
-    if sum(other * len(blocks) for other, blocks in list(_idle.items())) > _IDLE_LIMIT:
-        _idle.clear()
+                _freed_sizes.add(other)
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
@@ -54,7 +61,7 @@ def empty(*shape: int, swapped: bool = False) -> Tensor:
         block = _take(size)
         array = np.ndarray((shape[1], shape[0], *shape[2:]) if swapped else shape, np.float32, block)
         array = array.swapaxes(0, 1) if swapped else array
-        weakref.finalize(array, _release, size, block).atexit = False
+        weakref.finalize(array, _release, block).atexit = False
         tensor = torch.from_numpy(array)
     if recording.current is not None:
         recording.current.note_buffer(tensor)

@@ -21,6 +21,7 @@ from recurra.kernels.cpu.tensors import like
 from recurra.kernels.traced import TracedCell
 
 _BLOCK = 48  # Records whose input terms are worked out together.
+_TEAMWORK = 1 << 20  # Fewer multiplications do not pay for passing the terms between cores.
 
 
 @inlined
@@ -170,8 +171,8 @@ def forward(
     batch, steps, input_size = x.shape
     at = layout.record_of(cell, heads, x, input_weight, projection)
     tokens, output_width, fed_back = batch * steps, at.output_end - at.output, layout.recurrent_size(at)
-    threads = launch.threads_for(layout.work(at, heads, x, input_weight))
-    together = heads == 1 and batch < 4 * threads and fed_back > layout.CACHED_WEIGHTS * 2 // 3
+    threads = launch.threads_for(work := layout.work(at, heads, x, input_weight))
+    together = heads == 1 and batch < 4 * threads and fed_back > layout.CACHED_WEIGHTS * 2 // 3 and work > _TEAMWORK
     together = together and threads > 1 and not training and input_weight is not None and launch.openmp is not None
     slices = 1 if together else layout.count_slices(batch, heads, threads, fed_back)
     threads, rows = launch.all_threads() if together else min(threads, slices * heads), -(-batch // slices)

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from recurra.kernels.cpu.simd.host import LANES, PANEL, REGISTERS, TILE_ROWS, TILE_VECTORS
-from recurra.kernels.cpu.simd.lanes import I32, I64, Lanes, call
+from recurra.kernels.cpu.simd.lanes import I16, I32, I64, Lanes, call
 
 ROW_TILE = 8 * LANES  # A lone row needs this many independent sums to hide the latency of adding.
 DOT_ROWS, DOT_COLUMNS = REGISTERS // 8, 4
@@ -188,10 +188,14 @@ def _add_across(sums: Sequence[Lanes]) -> Lanes:
     return merge(first, second, (0, 1, LANES, LANES + 1), 2).fold(4)
 
 
-def _add_dots(builder: Any, sums: list[list[_Sum]], a: Grid, columns: list[Any], index: Any, count: Any) -> None:
+def _add_dots(
+    builder: Any, sums: list[list[_Sum]], a: Grid, columns: list[Any], ahead: Any, index: Any, count: Any
+) -> None:
     left = [Lanes.load(builder, a.along(i, index), count) for i in range(len(sums))]
     for j, column in enumerate(columns):
         right = Lanes.load(builder, builder.gep(column, [index]), count)
+        if column.type.pointee == I16:  # Such weights come from memory, in runs too short for the hardware to foresee.
+            _prefetch(builder, builder.gep(builder.bitcast(builder.gep(column, [index]), _BYTES), [ahead]), 3)
         for i, row in enumerate(sums):
             row[j].add_product(left[i], right)
 
@@ -206,7 +210,7 @@ def dot_tile(
     columns = [b.at(0, 0, builder.add(column, _smaller(builder, I64(j), last))) for j in range(DOT_COLUMNS)]
     for height in _cases(builder, rows, range(1, DOT_ROWS + 1)):
         sums = [[_Sum(builder) for _ in columns] for _ in range(height)]
-        add = partial(_add_dots, builder, sums, a, columns)
+        add = partial(_add_dots, builder, sums, a, columns, builder.mul(b.strides[2], I64(2 * DOT_COLUMNS)))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (index, _):
             add(index, None)
         with builder.if_then(cgutils.is_not_null(builder, rest)):
