@@ -7,7 +7,7 @@ from recurra.nn.language_model import LanguageModel
 from recurra.nn.layers import GRU, LSTM, RNN, Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
 from recurra.nn.padding import group_by_length, pad, pool
-from recurra.nn.parts import Linear, Norm
+from recurra.nn.parts import Dropout, Linear, Norm
 from recurra.nn.search import beam_search
 from recurra.nn.state import detach_state, move_state, select_rows
 from recurra.nn.stepper import Stepper
@@ -17,6 +17,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Dropout",
     "GRUCell",
     "LSTMCell",
     "LSTMState",
