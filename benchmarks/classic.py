@@ -36,11 +36,16 @@ def _case(name, shape, held_out):
 
     inference = race(ours=forward(ours, x), torch=forward(theirs, x), runtime=runtime)
     peer = "faster of torch.nn and ONNX Runtime"
-    yield result("Classic layers, every shape, forward", peer, inference["ours"], min(inference["torch"], inference["runtime"]))
+    yield result(
+        "Classic layers, every shape, forward", peer, inference["ours"], min(inference["torch"], inference["runtime"])
+    )
     wide = width >= 256 and batch >= 16
     if width > 128 and not wide:
         return
-    for mode, times, passes in (("forward", inference, 1), ("train", race(ours=training(ours), torch=training(theirs)), 3)):
+    for mode, times, passes in (
+        ("forward", inference, 1),
+        ("train", race(ours=training(ours), torch=training(theirs)), 3),
+    ):
         if wide:
             work = f"Classic layers, width 256 and over, {mode}"
             yield result(work, "matmul rate", times["ours"], passes * operations / matmul_rate())

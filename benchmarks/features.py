@@ -16,7 +16,9 @@ def padding():
     batch, steps, width = 16, 256, 128
     x, resets = torch.randn(batch, steps, width), torch.rand(batch, steps) < 0.02
     modules = {name: getattr(recurra, name)(width, width, batch_first=True) for name in ("GRU", "LSTM")}
-    modules |= {name: getattr(recurra, name)(width, width, batch_first=True, num_heads=4) for name in ("sLSTM", "mLSTM")}
+    modules |= {
+        name: getattr(recurra, name)(width, width, batch_first=True, num_heads=4) for name in ("sLSTM", "mLSTM")
+    }
     modules["xLSTM"] = recurra.xLSTM(width, 2, slstm_at=[1])
     cases = {
         "lengths, hardly any padding": {"lengths": steps - torch.arange(batch) % 4},
@@ -54,4 +56,9 @@ def own_cell():
     layer, x = recurra.Recurrent(Peephole, 64, 64), torch.randn(256, 8, 64)
     check_equal(layer(x)[0], _python_loop(layer, x))
     loop = train(partial(_python_loop, layer), x, parameters=list(layer.parameters()))
-    yield Result("A user's cell, train", "its Python loop", "peephole LSTM (8, 256, 64)", *race(ours=_training(layer, x), loop=loop).values())
+    yield Result(
+        "A user's cell, train",
+        "its Python loop",
+        "peephole LSTM (8, 256, 64)",
+        *race(ours=_training(layer, x), loop=loop).values(),
+    )

@@ -11,8 +11,9 @@ def _race(official, batch, steps, compiled=False):
     ours, ids = recurra.from_xlstm(official.state_dict()).train(), torch.randint(models.VOCABULARY, (batch, steps))
     with torch.no_grad():
         check_equal(models.logits_of(ours, ids), models.logits_of(official, ids))
-    theirs = torch.compile(official) if compiled else official
-    return ours, race(ours=models.train_step(ours, ids), theirs=models.train_step(theirs, ids)).values()
+    contenders = {"ours": ours, "eager": official} | ({"compiled": torch.compile(official)} if compiled else {})
+    times = race(**{name: models.train_step(model, ids) for name, model in contenders.items()})
+    return ours, (times.pop("ours"), min(times.values()))
 
 
 def _matrix_operations(model, batch, steps):
@@ -25,9 +26,18 @@ def _matrix_operations(model, batch, steps):
 
 def language():
     _, times = _race(models.paper(256, 4), 8, 256, compiled=True)
-    yield Result("Language model train step, mLSTM only", "official, compiled", "4 × 256, 8 × 256 tokens", *times)
+    yield Result(
+        "Language model train step, mLSTM only",
+        "official, faster of eager and compiled",
+        "4 × 256, 8 × 256 tokens",
+        *times,
+    )
 
-    for dim, blocks, slstm_at, batch, steps in [(128, 7, [1], 8, 256), (256, 4, [1, 3], 8, 256), (64, 2, [0, 1], 256, 40)]:
+    for dim, blocks, slstm_at, batch, steps in [
+        (128, 7, [1], 8, 256),
+        (256, 4, [1, 3], 8, 256),
+        (64, 2, [0, 1], 256, 40),
+    ]:
         _, times = _race(models.paper(dim, blocks, slstm_at, steps), batch, steps)
         case = f"{blocks} × {dim}, sLSTM at {slstm_at}, {batch} × {steps} tokens"
         yield Result("Language model train step, with sLSTM", "official", case, *times)

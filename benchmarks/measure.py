@@ -87,7 +87,4 @@ def onnx_session(model):
 
 def with_held_out(tuned, held_out):
     """Each shape, and whether it is one that no kernel was tuned on."""
-    return [(shape, False) for shape in tuned] + [(shape, True) for shape in held_out if HELD_OUT]
-
-
-HELD_OUT = True
+    return [(shape, False) for shape in tuned] + [(shape, True) for shape in held_out]

@@ -26,7 +26,11 @@ def large(dim, blocks):
 
     kernels = {"chunkwise_kernel": "chunkwise--native_autograd", "sequence_kernel": "native_sequence__native"}
     sizes = {"embedding_dim": dim, "num_heads": 4, "num_blocks": blocks, "vocab_size": VOCABULARY}
-    return xLSTMLarge(xLSTMLargeConfig(**sizes, **kernels, step_kernel="native", autocast_kernel_dtype="float32"))
+    return xLSTMLarge(
+        xLSTMLargeConfig(
+            **sizes, **kernels, step_kernel="native", autocast_kernel_dtype="float32", return_last_states=True
+        )
+    )
 
 
 def logits_of(model, ids):

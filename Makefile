@@ -1,0 +1,34 @@
+# Each target sets up what it needs in its own virtual environment.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv-demo/ready
+	.venv-demo/bin/recurra demo
+
+# Two processes of one thread each; tests of threading set their own count.
+test: .venv/ready
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2
+	OMP_NUM_THREADS=1 RECURRA_TEST_BACKENDS=triton .venv/bin/pytest -q -n 2 -p tests.gpu.interpreter tests/contract
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports
+	.venv/bin/mypy
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+# Uses the Python that you point it at, with its own CUDA build of PyTorch, so that it works offline.
+gpu-check:
+	PYTHONPATH=src RECURRA_TEST_BACKENDS=triton $(PYTHON) -m pytest -q tests/contract tests/gpu
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+.venv/ready: EXTRAS = [dev]
+.venv-bench/ready: EXTRAS = [bench]
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".$(EXTRAS)"
+	touch $@
