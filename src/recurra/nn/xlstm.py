@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from recurra.kernels.reference.sequences import fill_padding
 from recurra.nn.architecture import Architecture
 from recurra.nn.blocks import Block, stream_norm
-from recurra.ops.checks import Lengths, check_choice, check_lengths, check_resets, check_shape, describe
+from recurra.ops.checks import Lengths, check_choice, check_dtype, check_lengths, check_resets, check_shape, describe
 
 # The paper's language models: width and blocks.
 SIZES = {"125M": (768, 24), "350M": (1024, 48), "760M": (1536, 48), "1.3B": (2048, 48)}
@@ -77,6 +77,8 @@ class xLSTM(nn.Module):
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Map `x` (B, T, dim) to outputs of that shape and a tuple of the blocks' states. See `recurra.Recurrent`."""
         check_shape("the input", x, ("B", "T", self.input_size))
+        if not any(weight.dtype == x.dtype for weight in self.parameters()):  # Norms may be kept wider than the rest.
+            check_dtype(x, self.blocks[0].norm.weight)  # type: ignore[arg-type, union-attr]
         lengths, resets = check_lengths(lengths, x), check_resets(resets, x.shape[:2], x.device)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == len(self.blocks)):
             raise TypeError(f"the state must be None or a tuple of {len(self.blocks)} states, got {describe(state)}")

@@ -53,6 +53,12 @@ def check_dtype(x: Tensor, weight: Tensor) -> None:
         raise ValueError(f"the input is {x.dtype}, but the weights are {weight.dtype}; convert one of them")
 
 
+def check_devices(x: Tensor, *others: Tensor | None) -> None:
+    for other in others:
+        if other is not None and other.device != x.device:
+            raise ValueError(f"the input is on {x.device}, but a weight or state is on {other.device}")
+
+
 def check_state(state: Any, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
     """The state's fields, or none if it is None. A state of one field may be a bare tensor."""
     if state is None:
@@ -74,11 +80,12 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
     if values.shape != (batch,) or (batch and (values.is_floating_point() or values.dtype == torch.bool)):
         raise ValueError(f"lengths must hold one integer for each of {batch} rows, got {describe(values)}")
     values = values.long()
-    valid = ((values >= 0) & (values <= steps)).all()
     if torch.compiler.is_compiling():
-        torch._assert_async(valid, "lengths must be between 0 and the number of steps")
-    elif not (torch._C._functorch.is_batchedtensor(values) or values.is_meta or valid):
-        raise ValueError(f"lengths must be between 0 and {steps}, got {int(values.min())} to {int(values.max())}")
+        torch._assert_async(((values >= 0) & (values <= steps)).all(), "lengths must be between 0 and T")
+    elif batch and not values.is_meta:
+        low, high = map(int, torch.func.debug_unwrap(values).aminmax())  # Under vmap, of all the samples.
+        if low < 0 or high > steps:
+            raise ValueError(f"lengths must be between 0 and {steps}, got {low} to {high}")
     return values.to(x.device)
 
 

@@ -16,6 +16,7 @@ from recurra.kernels import reference
 from recurra.kernels.recording import recording
 from recurra.kernels.traced import REGISTRY, Traced
 from recurra.ops.backends import backend_for, kernels
+from recurra.ops.checks import check_devices
 from recurra.ops.gpu_route import gpu_route
 
 Tensors = Sequence[Any]  # Tensors, with None for those that are absent.
@@ -47,7 +48,7 @@ class Operation:
         for tensor in tensors:
             if tensor is not None:
                 if tensor.device != device:
-                    raise ValueError(f"the input is on {device}, but a weight or state is on {tensor.device}")
+                    check_devices(x, tensor)
                 training = training or tensor.requires_grad
                 fusable = fusable and (compiling or type(tensor) in PLAIN)
         backend = backend_for(x) if fusable else "reference"

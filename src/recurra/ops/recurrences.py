@@ -8,7 +8,16 @@ from torch import Tensor
 
 from recurra.equations import cells
 from recurra.kernels.traced import TracedCell, trace_cell
-from recurra.ops.checks import Lengths, check_choice, check_clip, check_lengths, check_resets, check_shape, check_state
+from recurra.ops.checks import (
+    Lengths,
+    check_choice,
+    check_clip,
+    check_devices,
+    check_lengths,
+    check_resets,
+    check_shape,
+    check_state,
+)
 from recurra.ops.operation import Operation
 
 FORGET_GATES = tuple(cells.SLSTM)
@@ -74,6 +83,7 @@ def scan(
     options = (cell, heads, reverse, float(clip or 0))
     if cell.fusable:
         return _scan(options, x, *weights, lengths, resets, *state)
+    check_devices(x, *weights, *state)
     return _scan.reference(*options, x, *weights, lengths, resets, *state)
 
 

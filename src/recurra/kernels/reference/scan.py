@@ -88,7 +88,7 @@ def scan(
             stacked = product.flatten(1) if recurrent_bias is None else product.flatten(1) + recurrent_bias.to(dtype)
             return split(stacked, cell.recurrent_terms)
 
-        outputs = [initial[0][:, None][:, :0]]
+        outputs = []
         for t, step_terms in enumerate(terms.unbind(1)):
             if resets is not None:
                 fields = [choose(resets[:, t], *pair) for pair in zip(initial, fields, strict=True)]
@@ -98,5 +98,5 @@ def scan(
                 new[0] = functional.linear(new[0], projection.to(dtype))
             fields = new if lengths is None else [choose(t < lengths, *pair) for pair in zip(new, fields, strict=True)]
             outputs.append(fields[0][:, None])
-        y = fill_padding(torch.cat(outputs[1:] if steps else outputs, 1), lengths)
+        y = fill_padding(torch.cat(outputs, 1) if steps else terms[..., : heads * widths[0]], lengths)
     return (sequences.reverse(y, lengths) if reverse else y).to(x.dtype), *fields
