@@ -1,5 +1,6 @@
 """Modules that take one step."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -58,7 +59,7 @@ class StepModule(nn.Module):
         fields = fields or self._checked_step(input, state)
         return fields[0] if len(fields) == 1 else self.cell.State(*fields)
 
-    def _checked_step(self, input: Tensor, state: Any) -> list[Tensor]:
+    def _checked_step(self, input: Tensor, state: Any) -> Sequence[Tensor]:
         if not isinstance(input, Tensor):
             raise TypeError(f"the input must be a tensor, got {describe(input)}")
         batched = input.ndim != 1

@@ -13,6 +13,7 @@ from recurra.nn.parts import forget_bias
 from recurra.nn.stack import Stack, cast, one_state, result_dtype
 from recurra.ops.checks import Lengths, check_choice, check_clip, check_dtype, check_heads, check_weight
 from recurra.ops.recurrences import ScanWeights, scan
+from recurra.ops.step import direct_step
 
 _SCAN_ORDER = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
 
@@ -122,6 +123,16 @@ class _Classic(Recurrent):
 
     def _options(self) -> list[str]:
         return [name for name in Stack._options(self) if name != "proj_size" or self.proj_size]
+
+    def _run(
+        self, index: int, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None
+    ) -> Sequence[Tensor]:
+        if x.shape[1] == 1 and lengths is None and resets is None and not self.proj_size:
+            weights = [getattr(self, name + self._suffixes[index]) for name in self._shapes[index]]
+            tensors = (x[:, 0], *weights, *[None] * (4 - len(weights)), *state)
+            if fields := direct_step(self._traced, self._shapes[index]["weight_ih"][1], self.hidden_size, tensors):
+                return fields[0][:, None], *fields
+        return super()._run(index, x, state, lengths, resets)
 
     def forward(
         self, input: Any, state: Any = None, *, hx: Any = None, lengths: Lengths = None, resets: Tensor | None = None

@@ -65,7 +65,7 @@ class Operation:
                 return _Compiled.apply(call, len(self.shapes(*options, *tensors)), *tensors)
             return torch.ops.recurra.forward(*call, tensors, False)
         if training:
-            return _Eager.apply(self, module, options, *tensors)
+            return Eager.apply(self, module, options, *tensors)
         return module.forward(False, *options, *tensors)[0]
 
 
@@ -83,7 +83,9 @@ def _save(ctx: Any, operation: Operation, outputs: Tensors, tensors: Tensors, ta
     ctx.mark_non_differentiable(*[outputs[index] for index in operation.constant_outputs])
 
 
-class _Eager(torch.autograd.Function):
+class Eager(torch.autograd.Function):
+    """A backend's two passes, as one differentiable call."""
+
     @staticmethod
     def forward(ctx: Any, operation: Operation, module: Any, options: tuple, *tensors: Any) -> tuple[Tensor, ...]:
         outputs, tape = module.forward(True, *options, *tensors)

@@ -1,6 +1,6 @@
 """One step of a built-in cell."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from recurra.kernels.recording import recording
 from recurra.kernels.traced import TracedCell
 from recurra.ops.backends import backend_for
-from recurra.ops.operation import PLAIN, needs_plain_pytorch
+from recurra.ops.operation import PLAIN, Eager, Operation, needs_plain_pytorch
 from recurra.ops.recurrences import ScanWeights, scan
 
 _FLOAT = torch.float32
+_step = Operation("step", lambda *_: ())  # Never compiled, so it needs no shapes.
 
 
 def step(cell: TracedCell, x: Tensor, *tensors: Any) -> Sequence[Tensor]:
@@ -24,42 +25,31 @@ def step(cell: TracedCell, x: Tensor, *tensors: Any) -> Sequence[Tensor]:
 
 
 @lru_cache(256)
-def _plan(cell: TracedCell, shape: torch.Size, input_size: int, width: int) -> tuple[Callable[..., None], list] | None:
-    """The kernel for an input of this shape, and the shapes that it takes for granted."""
-    from recurra.kernels.cpu.step import stepping
+def _kernels(cell: TracedCell, shape: torch.Size, input_size: int, width: int) -> Any:
+    from recurra.kernels.cpu.step import Step
 
-    if len(shape) not in (1, 2) or shape[-1] != input_size:
-        return None
-    run, rows = stepping(cell, shape[:-1].numel(), input_size, width), cell.input_terms * width
-    shapes = [shape, (rows, input_size), (rows, width), (rows,), (rows,), *[(*shape[:-1], width)] * len(cell.initial)]
-    return run and (run, shapes)
+    fits = len(shape) in (1, 2) and shape[-1] == input_size
+    return kernels if fits and (kernels := Step(cell, shape, width)).suits else None
 
 
-def direct_step(cell: TracedCell, input_size: int, width: int, tensors: Sequence[Any]) -> list[Tensor] | None:
-    """What `step` gives for a small, plain float32 call on a CPU that needs no gradient; None for any other call.
-
-    `tensors` are the arguments of `step`, unchecked.
-    """
+def direct_step(cell: TracedCell, input_size: int, width: int, tensors: Sequence[Any]) -> Sequence[Tensor] | None:
+    """What `step` gives for a small, plain float32 call on a CPU, or None for any other. `tensors` are unchecked."""
     x = tensors[0]
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.dtype is not _FLOAT:
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or needs_plain_pytorch(False):
         return None
-    if needs_plain_pytorch(False) or recording.current or torch.is_autocast_enabled("cpu") or backend_for(x) != "cpu":
+    if recording.current or torch.is_autocast_enabled("cpu") or backend_for(x) != "cpu":
         return None
-    plan, differentiating = _plan(cell, x.shape, input_size, width), torch.is_grad_enabled()
-    if plan is None or len(tensors) not in (5, len(plan[1])):
+    kernels = _kernels(cell, x.shape, input_size, width)
+    if kernels is None or len(tensors) not in (5, len(kernels.shapes)):
         return None
-    (run, shapes), addresses = plan, [0] * 13
     for index, tensor in enumerate(tensors):
-        if tensor is None and index in (3, 4):
-            continue
-        if type(tensor) not in PLAIN or (differentiating and tensor.requires_grad) or tensor.shape != shapes[index]:
+        if type(tensor) in PLAIN:
+            if tensor.shape != kernels.shapes[index] or tensor.dtype is not _FLOAT or not tensor.is_cpu:
+                return None
+            if not tensor.is_contiguous():
+                tensors = (*tensors[:index], tensor.contiguous(), *tensors[index + 1 :])
+        elif tensor is not None or index not in (3, 4):
             return None
-        if not (tensor.dtype is _FLOAT and tensor.is_cpu and tensor.is_contiguous()):
-            return None
-        addresses[index] = tensor.data_ptr()
-    fields = []
-    for index in range(9, 4 + len(shapes)):
-        fields.append(field := torch.empty_like(tensors[5]) if addresses[5] else x.new_empty(shapes[5]))
-        addresses[index] = field.data_ptr()
-    run(*addresses)
-    return fields
+    if torch.is_grad_enabled():
+        return Eager.apply(_step, kernels, (cell,), *tensors)
+    return kernels.forward(False, cell, *tensors)[0]

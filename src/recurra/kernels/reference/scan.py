@@ -100,3 +100,12 @@ def scan(
             outputs.append(fields[0][:, None])
         y = fill_padding(torch.cat(outputs, 1) if steps else terms[..., : heads * widths[0]], lengths)
     return (sequences.reverse(y, lengths) if reverse else y).to(x.dtype), *fields
+
+
+def step(cell: TracedCell, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+    """The state after `x` (..., I), from torch.nn's two weights, its two biases or None, and the state's fields."""
+    input_weight, recurrent_weight, input_bias, recurrent_bias, *state = tensors
+    terms = functional.linear(x, input_weight, input_bias).chunk(cell.input_terms, -1)
+    state = state or [torch.full_like(terms[0], value) for value in cell.initial]
+    recurrent = functional.linear(state[0], recurrent_weight, recurrent_bias).chunk(cell.recurrent_terms, -1)
+    return apply_cell(cell.cell, [*terms, *recurrent, *state])

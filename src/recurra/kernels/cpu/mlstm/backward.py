@@ -204,10 +204,12 @@ def _backward(
             feeds, top = not fresh, top - (not fresh)
 
         if given:
-            d_start_m[row, head] = df[row, head, 0] if length else 0
             simd.copy(d_start_n[row, head], dn if feeds else dn[:0])
+            overlap = products(d_start_n[row, head], start_n[row, head])  # The state is c·exp(m) and n·exp(m).
             for unit in range(key_width):
                 simd.copy(d_start_c[row, head, unit], dc[unit, : value_width if feeds else 0])
+                overlap += products(d_start_c[row, head, unit], start_c[row, head, unit])
+            d_start_m[row, head] = total(overlap) if feeds else 0
         for t in range(length, steps):
             di[row, head, t] = df[row, head, t] = 0
             for gradient in (dq, dk, dv):

@@ -4,6 +4,7 @@ Numba's own cache notices changes to a function's file alone. So each function i
 named after all the kernel sources, the library versions and the CPU.
 """
 
+import gc
 import hashlib
 import logging
 import os
@@ -56,8 +57,13 @@ def compile_function(name: str, template: Callable[..., None], signature: Any, *
         code = template.__code__.replace(co_filename=filename, co_name=name, co_qualname=name, co_firstlineno=1)
         return FunctionType(code, template.__globals__ | names)
 
+    collecting = gc.isenabled()
+    gc.disable()  # Collecting amid PyTorch's many objects would take a seventh of the compiler's time.
     try:
         return numba.cfunc(signature, cache=True, **OPTIONS)(filed_under(str(_stamp())))
     except (OSError, RuntimeError):  # Nowhere to write: compile for this process alone.
         _announce()
         return numba.cfunc(signature, **OPTIONS)(filed_under(template.__code__.co_filename))
+    finally:
+        if collecting:
+            gc.enable()
