@@ -1,0 +1,1 @@
+"""The experiments of the xLSTM paper, at a size that suits a CPU. See docs/experiments.md."""
