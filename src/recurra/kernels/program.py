@@ -38,7 +38,7 @@ class Value:
 
     def __init__(self, name: str, *operands: Any) -> None:
         self.name = name
-        self.operands = operands if name in ("input", "constant") else tuple(map(as_value, operands))
+        self.operands: tuple[Any, ...] = operands if name in ("input", "constant") else tuple(map(as_value, operands))
 
     def equals(self, number: float) -> bool:
         return self.name == "constant" and float(self.operands[0]) == number

@@ -29,6 +29,7 @@ from recurra.kernels.cpu.tensors import summed
 _DEPTH = 512  # Terms of a sum that are added in one pass.
 _PACKED = 1 << 16  # Elements of a packed block: it stays in the second-level cache.
 _ROWS = 4 * TILE_ROWS  # Rows of the left operand that stay in the first-level cache.
+_MANY_ROWS = 256  # Rows that pay for a thread to pack all the weights for itself.
 _OUTER_ROWS, _OUTER_BLOCK = 128, 256
 
 
@@ -44,17 +45,11 @@ def _run_of_rows(lengths: Array, rows: int, row: int, stop: int) -> tuple[int, i
 
 
 @inlined
-def _block(task: int, rows: int, row_parts: int, columns: int, width: int) -> tuple[int, int, int, int, slice]:
+def _block(task: int, tasks: int, rows: int, parts: int, columns: int, width: int) -> tuple[int, int, int, int, slice]:
     """Split a task's number into a block's number, a part's number, that part's rows and a slice of columns."""
-    task, part = divmod(task, row_parts)
+    part, task = divmod(task, tasks // parts)
     block, column = divmod(task, (columns + width - 1) // width)
-    return (
-        block,
-        part,
-        rows * part // row_parts,
-        rows * (part + 1) // row_parts,
-        slice(column * width, (column + 1) * width),
-    )
+    return block, part, rows * part // parts, rows * (part + 1) // parts, slice(column * width, (column + 1) * width)
 
 
 @kernel
@@ -71,8 +66,9 @@ def _project(
 ) -> None:
     groups, rows, columns = y.shape
     depth = scratch.shape[2] if scratch.size else x.shape[2]
-    for task in share(team, groups * ((columns + width - 1) // width) * row_parts):
-        group, _, top, bottom, block = _block(task, rows, row_parts, columns, width)
+    tasks = groups * ((columns + width - 1) // width) * row_parts
+    for task in share(team, tasks):
+        group, _, top, bottom, block = _block(task, tasks, rows, row_parts, columns, width)
         out = y[group, :, block]
         for first in range(0, x.shape[2], depth):
             left, right = x[group, :, first : first + depth], weight[group : group + 1, first : first + depth, block]
@@ -112,8 +108,9 @@ def _outer(
 ) -> None:
     row_parts, groups, outputs, inputs = d_weight.shape
     across = (outputs + _OUTER_BLOCK - 1) // _OUTER_BLOCK
-    for task in share(team, groups * across * ((inputs + _OUTER_BLOCK - 1) // _OUTER_BLOCK) * row_parts):
-        block, part, row, bottom, columns = _block(task, x.shape[1], row_parts, inputs, _OUTER_BLOCK)
+    tasks = groups * across * ((inputs + _OUTER_BLOCK - 1) // _OUTER_BLOCK) * row_parts
+    for task in share(team, tasks):
+        block, part, row, bottom, columns = _block(task, tasks, x.shape[1], row_parts, inputs, _OUTER_BLOCK)
         group, first = block // across, block % across * _OUTER_BLOCK
         units = slice(first, first + _OUTER_BLOCK)
         out = d_weight[part, group, units, columns]
@@ -159,7 +156,9 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Tensor | No
         depth = _even(inputs, _DEPTH, LANES)
         width = _even(outputs, max(_PACKED // depth // PANEL, 1) * PANEL, PANEL)
         scratch = empty(threads, width // PANEL, depth, PANEL)
-    row_parts = min(_row_parts(groups * math.ceil(outputs / width), threads), rows)
+    # Other kernels share out rows, so doing the same keeps data on its core.
+    blocks = 1 if rows >= _MANY_ROWS * threads else groups * math.ceil(outputs / width)
+    row_parts = min(_row_parts(blocks, threads), rows)
     _project(threads, row_parts, width, x, weight, bias, lengths, y, scratch)
 
 
@@ -167,8 +166,8 @@ def outer(dy: Tensor, x: Tensor, lengths: Tensor | None, bias: bool) -> tuple[Te
     """The gradients of the weight (groups, out, in) and, if `bias`, of the bias (groups, out)."""
     (groups, rows, inputs), outputs = x.shape, dy.shape[2]
     threads = threads_for(x.numel() * max(outputs, 32))
-    parts = _row_parts(groups * math.ceil(inputs / _OUTER_BLOCK) * math.ceil(outputs / _OUTER_BLOCK), threads)
-    parts = min(parts, math.ceil(rows / _OUTER_ROWS))
+    blocks = groups * math.ceil(inputs / _OUTER_BLOCK) * math.ceil(outputs / _OUTER_BLOCK)
+    parts = min(_row_parts(blocks, threads), math.ceil(rows / _OUTER_ROWS))
     d_weight, d_bias = empty(parts, groups, outputs, inputs), zeros(parts, groups, outputs) if bias else None
     _outer(threads, dy, x, lengths, d_weight, d_bias, empty(threads, 2, _OUTER_ROWS, padded(_OUTER_BLOCK)))
     return summed(d_weight), summed(d_bias)

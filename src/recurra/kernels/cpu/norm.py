@@ -30,7 +30,7 @@ _WORK = 32  # What an element costs, in multiplications of a matrix product.
 
 
 @inlined
-def _statistics(x: Array, centre: bool, eps: float, per_unit: float) -> tuple[float, float]:
+def _statistics(x: Array, centre: bool, eps: float, per_unit: float) -> tuple[Any, Any]:
     """The mean, and the reciprocal of the deviation."""
     sums, squares = splat(0), splat(0)
     for j in vectors(x if centre else x[:0]):

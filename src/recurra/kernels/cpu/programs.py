@@ -4,6 +4,7 @@ Each matrix holds one or more of the program's operands side by side, `width` co
 """
 
 import hashlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -24,7 +25,9 @@ from recurra.kernels.program import Program
 Role = tuple[Literal["in", "out", "sum"], int]
 
 
-def _emit(builder: Any, program: Program, places: list[tuple[str, Any]], column: Any, lanes: int, count: Any) -> None:
+def _emit(
+    builder: Any, program: Program, places: Sequence[tuple[str, Any]], column: Any, lanes: int, count: Any
+) -> None:
     pointers = [(role, builder.gep(start, [column])) for role, start in places]
     results = program.evaluate(
         [Lanes.load(builder, pointer, count, lanes) for role, pointer in pointers if role == "in"],

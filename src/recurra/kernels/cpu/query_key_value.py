@@ -100,7 +100,7 @@ def accepts(convolved: Tensor, x: Tensor, *weights: Tensor) -> bool:
 
 
 def _columns(maps: Sequence[Tensor], transposed: bool = False) -> Tensor:
-    return torch.stack(maps).permute((0, 2, 1, 3) if transposed else (0, 3, 1, 2)).flatten(2)
+    return torch.stack(list(maps)).permute((0, 2, 1, 3) if transposed else (0, 3, 1, 2)).flatten(2)
 
 
 def _by_map(gate_weight: Tensor) -> Tensor:

@@ -162,7 +162,9 @@ class Step:
 
     def backward(self, gradients: Any, tape: Any, needed: Sequence[bool], cell: TracedCell, *tensors: Any) -> list:
         # What was saved may come back laid out otherwise, through a hook.
-        given = [None if tensor is None else tensor.contiguous() for tensor in (tape[0], *tensors[:3], *gradients)]
+        given: list = [
+            None if tensor is None else tensor.contiguous() for tensor in (tape[0], *tensors[:3], *gradients)
+        ]
         results = [
             given[0].new_empty(shape) if wanted else None for shape, wanted in zip(self.shapes, needed, strict=False)
         ]

@@ -36,12 +36,16 @@ class Layout(NamedTuple):
     adjacent: bool = True  # Whether the last axis must have stride 1.
 
 
-Floats1, Floats2 = Annotated[Any, Layout(1)], Annotated[Any, Layout(2)]
-Floats3, Floats4 = Annotated[Any, Layout(3)], Annotated[Any, Layout(4)]
-Strided2, Strided3 = Annotated[Any, Layout(2, adjacent=False)], Annotated[Any, Layout(3, adjacent=False)]
+Floats1 = Annotated[Any, Layout(1)]
+Floats2 = Annotated[Any, Layout(2)]
+Floats3 = Annotated[Any, Layout(3)]
+Floats4 = Annotated[Any, Layout(4)]
+Strided2 = Annotated[Any, Layout(2, adjacent=False)]
+Strided3 = Annotated[Any, Layout(3, adjacent=False)]
 Strided4 = Annotated[Any, Layout(4, adjacent=False)]
 Narrow3 = Annotated[Any, Layout(3, torch.bfloat16, adjacent=False)]
-Integers1, Integers2 = Annotated[Any, Layout(1, torch.int64)], Annotated[Any, Layout(2, torch.int64)]
+Integers1 = Annotated[Any, Layout(1, torch.int64)]
+Integers2 = Annotated[Any, Layout(2, torch.int64)]
 Flags2 = Annotated[Any, Layout(2, torch.bool, adjacent=False)]
 
 Matrices = Annotated[Any, list]  # Any number of Floats2, to be read with `matrix_at`.

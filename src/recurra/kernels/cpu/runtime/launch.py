@@ -27,8 +27,6 @@ from recurra.kernels.cpu.simd.lanes import I32, I64, call
 _HEADER = struct.Struct("5q")  # Rank, size, barrier, whether the first two are functions, and the calls' length.
 CALL_WORDS = 3
 _FLUSH_DENORMALS = 0x8040
-# Fewer multiplications than this do not pay for waking a thread.
-_WORK_PER_THREAD = 100_000
 
 
 def _find_openmp() -> Any:
@@ -42,6 +40,8 @@ def _find_openmp() -> Any:
 
 
 openmp = _find_openmp()
+# Fewer multiplications than this do not pay for waking a thread.
+_WORK_PER_THREAD = 100_000 if openmp else 4_000_000
 _pool = ThreadPoolExecutor(thread_name_prefix="recurra")
 _forked = False
 

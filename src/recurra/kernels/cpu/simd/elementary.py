@@ -18,7 +18,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 
 @cache
-def _coefficients(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def _coefficients(function: Callable[[float], float], low: float, high: float, degree: int) -> list[Any]:
     fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
     return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
@@ -107,7 +107,7 @@ def minimum(x: Lanes, y: Lanes) -> Lanes:
 
 
 PRIMITIVES: dict[str, Callable[..., Lanes]] = {
-    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, logsigmoid, log, log1p, erf, where, maximum, minimum)},  # type: ignore[misc]
+    **{f.__name__: f for f in (exp, expm1, sigmoid, tanh, logsigmoid, log, log1p, erf, where, maximum, minimum)},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le")},
     "div": operator.truediv,
     "eq": Lanes.equals,

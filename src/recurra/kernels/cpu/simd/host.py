@@ -7,8 +7,8 @@ import llvmlite.binding as llvm
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
-CPU = config.CPU_NAME or llvm.get_host_cpu_name()  # type: ignore[attr-defined]
-FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES  # type: ignore[attr-defined]
+CPU = config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _flags = FEATURES.split(",")

@@ -19,9 +19,9 @@ from recurra.kernels.cpu.simd.lanes import FLOAT, I32, I64, Lanes
 
 Array = Any  # A Numba array; kernels are typed by Numba, from their entry's annotations.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
-inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)  # type: ignore[call-overload]
+inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
 # Without its runtime Numba cannot return a view, so a function that does is spliced into its caller.
-spliced = njit(inline="always", **OPTIONS)  # type: ignore[call-overload]
+spliced = njit(inline="always", **OPTIONS)
 
 
 class Vector(types.Type):
