@@ -16,6 +16,7 @@ _EXPORTS = {
         *["pad", "pool", "group_by_length", "beam_search"],
     ],
     "forecast": ["Forecaster", "read_table"],
+    "classify": ["SequenceClassifier", "SequenceRegressor"],
     "io": ["save", "load", "from_xlstm", "to_transformers", "export_onnx"],
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names}
@@ -36,6 +37,7 @@ def __dir__() -> list[str]:
 
 
 if TYPE_CHECKING:
+    from recurra.classify import *  # noqa: F403
     from recurra.equations import Cell as Cell
     from recurra.forecast import Forecaster as Forecaster
     from recurra.forecast import read_table as read_table

@@ -1,5 +1,6 @@
 """Every release must open the models that earlier ones saved, and get the same outputs from them."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file
 
 import recurra
 from recurra import storage
+from recurra.classify.estimators import ESTIMATORS
 from recurra.nn.description import KINDS
 from tests.fixtures.add_missing import FOLDER, TEXT
 from tests.io.models import Leaky, run
@@ -18,7 +20,7 @@ def fixtures_with(name):
 
 
 def test_every_kind_has_a_fixture_in_the_current_format():
-    assert {storage.read(folder).kind for folder in FOLDER.iterdir()} == {*KINDS, "Forecaster"}
+    assert {storage.read(folder).kind for folder in FOLDER.iterdir()} == {*KINDS, *ESTIMATORS, "Forecaster"}
 
 
 @fixtures_with("expected.safetensors")
@@ -39,3 +41,11 @@ def test_forecasters(folder, tmp_path):
     expected = pd.read_csv(folder / "expected.csv", parse_dates=["ds"])
     for source in (folder, tmp_path):
         pd.testing.assert_frame_equal(recurra.load(source).predict(), expected, check_dtype=False, rtol=1e-4)
+
+
+@fixtures_with("expected.npz")
+def test_estimators(folder):
+    estimator, expected = recurra.load(folder), np.load(folder / "expected.npz")
+    numbers = getattr(estimator, "predict_proba", estimator.predict)(expected["x"])
+    np.testing.assert_allclose(numbers, expected["numbers"], atol=1e-4)
+    assert estimator.score(expected["x"], expected["predicted"]) == pytest.approx(1, abs=1e-4)

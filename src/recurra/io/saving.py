@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from recurra import storage
+from recurra.classify.estimators import ESTIMATORS
 from recurra.equations import Cell
 from recurra.errors import InputError
 from recurra.io.hub import locate
@@ -16,7 +17,7 @@ from recurra.nn.description import describe, rebuild
 
 
 def save(model: Any, folder: storage.PathLike) -> None:
-    """Save a cell, layer, network, language model with its tokenizer, or forecaster.
+    """Save a cell, layer, network, language model with its tokenizer, forecaster, classifier or regressor.
 
     A model saved there earlier is replaced all at once or not at all, and the folder's other files are left alone.
     """
@@ -25,10 +26,8 @@ def save(model: Any, folder: storage.PathLike) -> None:
         save_model(model, folder)
     elif isinstance(model, nn.Module):
         storage.write(folder, *describe(model), model.state_dict())
-    elif any(
-        kind.__module__.startswith("recurra.forecast") for kind in type(model).__mro__
-    ):  # Spares importing pandas.
-        model.save(folder)
+    elif any(kind.__module__.startswith(("recurra.forecast", "recurra.classify")) for kind in type(model).__mro__):
+        model.save(folder)  # Found by name, which spares importing pandas.
     else:
         raise TypeError(f"save takes a model and then a folder, got a {type(model).__name__} as the model")
 
@@ -56,11 +55,13 @@ def load(
     if not storage.holds_model(path):
         return from_xlstm(path, dtype=dtype).to(device)
     saved = storage.read(path, dtype=dtype)
+    if saved.kind in ("Forecaster", *ESTIMATORS) and (dtype is not None or torch.device(device).type != "cpu"):
+        raise InputError(f"{path} holds a {saved.kind}, which loads only on the CPU and in its own dtype")
+    if saved.kind in ESTIMATORS:
+        return ESTIMATORS[saved.kind].from_saved(saved)
     if saved.kind == "Forecaster":
         from recurra.forecast import Forecaster
 
-        if dtype is not None or torch.device(device).type != "cpu":
-            raise InputError(f"{path} holds a Forecaster, which loads only on the CPU and in its own dtype")
         return Forecaster.from_saved(saved)
     if saved.kind == "LanguageModel":
         return model_from_saved(saved, cell).to(device)
