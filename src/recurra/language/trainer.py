@@ -36,7 +36,7 @@ def train(
     tokenizer: Tokenizer | storage.PathLike | None = None,
     held_out: float = 0.1,
     resume: bool = False,
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float | None = None,
     progress: bool = False,
     **options: Any,
 ) -> LanguageModel:
@@ -48,6 +48,7 @@ def train(
         tokenizer: "bytes" (the default), "bpe" or "bpe:SIZE" to learn one, or what `load_tokenizer` opens.
         held_out: The share at the end of each file that is kept for validation.
         resume: Continue the run in `out` if there is one. `options` that are left out keep the values they had.
+        checkpoint_seconds: Time between checkpoints: by default a minute for every 50M weights, and at least one.
         options: Fields of `Recipe` and of `recurra.training.Settings`, such as `minutes` or `steps`.
     """
     options = {name: value for name, value in options.items() if value is not None}
@@ -82,10 +83,12 @@ def train(
             source["tokenizer"] = str(tokenizer)
         if not resumable and hardware.rank() == 0:
             _prepare(space, documents, source, options, model, tokenizer)
-        hardware.total([0])
+        hardware.wait_patiently()  # A large corpus takes hours to tokenise.
         plan, chosen = space.read_plan()
         _check_unchanged(plan, source, options)
         model = _initial_model(model, chosen, plan["options"])
+        if checkpoint_seconds is None:
+            checkpoint_seconds = 60 * max(1, recipes.count_weights(model) / 5e7)
         checkpoints = Checkpoints(space.scratch, checkpoint_seconds, partial(save_model, model, space.folder))
         free = {name: options[name] for name in FREE_ON_RESUME if name in options}
         _fit(model, space, plan["options"] | free, checkpoints if out is not None else None, progress, say)
@@ -169,7 +172,7 @@ def _fit(
     rows = validation_rows(corpus.held_out, recipe.validation_tokens) if len(corpus.held_out) > 1 else None
     budget = f"{settings.steps:,} steps" if settings.steps else f"{settings.minutes:g} min"
     say(f"Text: {len(corpus.training):,} tokens to train on, {len(corpus.held_out):,} held out.")
-    say(f"Model: {type(model.backbone).__name__}, {sum(p.numel() for p in model.parameters()):,} weights.")
+    say(f"Model: {type(model.backbone).__name__}, {recipes.count_weights(model):,} weights.")
     say(
         f"Training for {budget} on {hardware.pick_device(settings.device)}: {recipe.batch_size} rows of "
         f"{recipe.context} tokens a step, {settings.optimizer} at {settings.learning_rate:g}."

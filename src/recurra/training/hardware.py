@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,14 @@ def total(values: Sequence[float]) -> list[float]:
     summed = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(summed)
     return summed.tolist()
+
+
+def wait_patiently() -> None:
+    """Wait for the other processes for up to a day, where `total` gives up after minutes."""
+    if world_size() > 1:
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        dist.barrier(group)
+        dist.destroy_process_group(group)
 
 
 def local(tensor: Any) -> Tensor:

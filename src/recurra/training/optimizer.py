@@ -1,6 +1,7 @@
 """AdamW and Muon over one model, with weight-decay groups and clipping."""
 
 import math
+import re
 from collections import defaultdict
 
 import torch
@@ -11,6 +12,7 @@ from recurra.ops.layers import block_linear
 from recurra.training.hardware import local, rank, total, whole, world_size
 from recurra.training.settings import Settings
 
+_DECAYED = re.compile("weight|^recurrent$")  # Learned tokens and tables of biases have two axes too.
 MUON_MOMENTUM = 0.9
 MUON_MIN_SIDE = 16  # Thinner matrices (gates, convolutions, tiny blocks) have too few directions to balance.
 ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so both optimisers take the same rate and decay.
@@ -61,7 +63,7 @@ class Optimizer:
         self.values = {name: local(p) for name, p in self.parameters.items()}
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         matrices = {name: p for name, p in self.parameters.items() if p.ndim >= 2 and id(p) not in embeddings}
-        self.decayed = {name for name in matrices if "weight" in name.rpartition(".")[2]}
+        self.decayed = {name for name in matrices if _DECAYED.search(name.rpartition(".")[2])}
         self.orthogonal = {
             name
             for name, p in matrices.items()
@@ -108,10 +110,10 @@ class Optimizer:
         values, momenta, variances, counts = (
             [tensors[name] for name in grads] for tensors in (self.values, self.momenta, self.variances, self.counts)
         )
-        beta1, beta2 = self.settings.betas
+        (beta1, beta2), eps = self.settings.betas, self.settings.epsilon
         adamw(
             *(values, list(grads.values()), momenta, variances, [], counts),
-            fused=True, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, lr=rate, weight_decay=decay, eps=1e-8,
+            fused=True, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, lr=rate, weight_decay=decay, eps=eps,
         )  # fmt: skip
 
     def _muon(self, grads: dict[str, Tensor], rate: float) -> None:

@@ -18,6 +18,7 @@ class Settings:
         optimizer: "adamw", or "muon" for the hidden matrices with AdamW for the rest.
         learning_rate: Peak rate. Muon's updates are scaled to AdamW's size, so one rate serves both.
         betas: AdamW's decay rates.
+        epsilon: AdamW treats gradients much smaller than this as noise, and does not scale them up.
         weight_decay: Decoupled decay of weight matrices; embeddings, norms and biases have none.
         warmup: Share of the budget over which the rate rises from zero.
         cooldown: Share of the budget, at its end, over which the rate falls linearly to zero.
@@ -41,6 +42,7 @@ class Settings:
     optimizer: str = "adamw"
     learning_rate: float = 2e-3
     betas: tuple[float, float] = (0.9, 0.99)
+    epsilon: float = 1e-8
     weight_decay: float = 0.1
     warmup: float = 0.03
     cooldown: float = 0.8
@@ -60,7 +62,7 @@ class Settings:
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.minutes is None):
             raise InputError("give a budget in steps or in minutes, but not both")
-        for name in ("steps", "minutes", "learning_rate", "accumulate", "validations", "patience"):
+        for name in ("steps", "minutes", "learning_rate", "epsilon", "accumulate", "validations", "patience"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, got {value}")
