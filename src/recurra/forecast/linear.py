@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recurra.forecast.plan import Plan
+from recurra.forecast.plan import Plan, X
 from recurra.forecast.windows import Batch, Windows
 from recurra.ops import linear
 
@@ -36,7 +36,7 @@ class LinearForecast(nn.Module):
         self.register_buffer("error", torch.ones(plan.horizon))  # The mean absolute error at each lead.
 
     def forward(self, batch: Batch) -> Tensor:
-        forecast = linear(self._own_features(batch), self.own)
+        forecast = linear(self._own_features(batch), self.own) + X["around"] * batch.drafts.mean(2)
         if self.lags:
             forecast = forecast + linear(self._cross_features(batch), self.cross).view_as(forecast) / batch.weight
         return forecast
@@ -60,7 +60,7 @@ class LinearForecast(nn.Module):
             guess = batch.drafts.mean(2)
             misses = batch.target - guess
             root = (batch.weight / (1 + misses.abs().nanmean(-1, keepdim=True))).sqrt().nan_to_num()
-            return (self._own_features(batch) * root).flatten(0, 1), ((guess + misses.nan_to_num()) * root).flatten(
+            return (self._own_features(batch) * root).flatten(0, 1), ((guess * (1 - X["around"]) + misses.nan_to_num()) * root).flatten(
                 0, 1
             )
 
@@ -82,7 +82,7 @@ class LinearForecast(nn.Module):
 
     def _own_features(self, batch: Batch) -> Tensor:
         """The history, then what allows a return to the mean, a steady drift and a drift that grows with the swings."""
-        extras = [batch.level / batch.scale, 1 / batch.weight, torch.ones_like(batch.scale)]
+        extras = [batch.normal * X["level"], 1 / batch.weight, torch.ones_like(batch.scale)]
         return torch.cat([batch.history[..., -self.plan.lookback :], *extras], -1)
 
     def _cross_features(self, batch: Batch) -> Tensor:

@@ -5,13 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recurra.forecast.linear import LinearForecast
-from recurra.forecast.plan import Plan
+from recurra.forecast.plan import Plan, X
 from recurra.forecast.windows import Batch
-from recurra.nn import Linear, xLSTM
+from recurra.nn import Dropout, Linear, xLSTM
 
 STEP_WIDTH = 4  # Numbers that a token hands to each of its steps.
 ADJUSTMENTS = 5
-X = {"dropout": 0.1, "slstm": True, "step": 32, "conv": 0}
 
 
 class Network(nn.Module):
@@ -37,7 +36,7 @@ class Network(nn.Module):
         self.to_patch = Linear(width, X["step"])
         self.hidden = Linear(STEP_WIDTH + ahead + clock, X["step"])
         self.decide = Linear(X["step"], ADJUSTMENTS + 3)
-        self.dropout = nn.Dropout(X["dropout"])
+        self.dropout = Dropout(X["dropout"])
         nn.init.zeros_(self.decide.weight)
         nn.init.zeros_(self.decide.bias)
 
@@ -64,7 +63,7 @@ class Network(nn.Module):
         tokens = torch.cat([self.read_history(self._patches(history)), self.read_draft(self._patches(future))], 2)
         clock = shared(batch.clock[..., past.start :: plan.patch])
         static = batch.static[:, None].expand(-1, channels, -1)
-        setting = torch.cat([batch.level.clamp(-3, 3), batch.weight.log(), static], -1)[:, :, None]
+        setting = torch.cat([(batch.level.clamp(-3, 3) if X["netlevel"] else batch.normal.asinh()), batch.weight.log(), static], -1)[:, :, None]
         tokens = tokens + self.read_setting(torch.cat([clock, setting.expand(-1, -1, tokens.shape[2], -1)], -1))
 
         tokens, _ = self.over_time(self.dropout(tokens + self.channel).flatten(0, 1))

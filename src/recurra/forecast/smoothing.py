@@ -1,6 +1,8 @@
 """Exponential smoothing with a damped trend, a drift and a season. It steps over blanks, learning nothing there."""
 
+from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import numba
 import numpy as np
@@ -32,7 +34,14 @@ def extrapolate(recent: np.ndarray, settings: np.ndarray, horizon: int) -> np.nd
     return level + trend * np.cumsum(damping**lead, -1) + drift * lead + seasonal
 
 
-@numba.njit(nogil=True)
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(function, nogil=True, cache=True)
+    except RuntimeError:  # No folder is writable, so each process compiles its own.
+        return numba.njit(function, nogil=True)
+
+
+@_compiled
 def smooth(y: np.ndarray, season: int, settings: np.ndarray, states: np.ndarray) -> None:
     """Write the level, trend and seasonal term after each step into `states` (T, 3)."""
     level, trend = 0.0, 0.0
@@ -50,7 +59,7 @@ def smooth(y: np.ndarray, season: int, settings: np.ndarray, states: np.ndarray)
         states[t, 0], states[t, 1], states[t, 2] = level, trend, seasonal + settings[2] * error
 
 
-@numba.njit(nogil=True)
+@_compiled
 def _errors(y: np.ndarray, season: int, grid: np.ndarray, leads: np.ndarray) -> np.ndarray:
     """For each row of settings, the product of its absolute errors at the given leads."""
     states, errors = np.empty((len(y), 3)), np.ones(len(grid))

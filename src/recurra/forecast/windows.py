@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recurra.forecast import smoothing, traits
 from recurra.forecast.panel import Panel
-from recurra.forecast.plan import Plan
+from recurra.forecast.plan import Plan, X
 
 
 class Batch(NamedTuple):
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     effect: Tensor  # (B, C, L + H) what the calendar and covariates add; it has been taken out of all the above
     level: Tensor  # (B, C, 1) in the series' standard units, like `scale`
     scale: Tensor  # (B, C, 1)
+    normal: Tensor  # (B, C, 1) the mean of a much longer history
     weight: Tensor  # (B, C, 1) `scale` over the series' usual change
     past: Tensor  # (B, P, L), NaN where unknown, like the next
     future: Tensor  # (B, F, L + H)
@@ -49,6 +50,7 @@ class Windows:
         self.observed = np.isfinite(values)
         expected = self.states[:, :, 1, 0] + self.states[:, :, 1, 2]
         self.values = np.where(self.observed, values, expected).astype(np.float32)
+        self.sums = np.pad(self.values.cumsum(0, np.float64), ((1, 0), (0, 0)))
         periods = calendar.sizes()[: len(calendar.cycles) + bool(calendar.year)]
         angles = 2 * np.pi * keys[:, : len(periods)] / periods
         self.clock = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
@@ -97,6 +99,8 @@ class Windows:
         lag, change = min(plan.season, length - 1), torch.from_numpy(self.traits.change[series]).float()[..., None]
         near = values[..., length - min(length, max(plan.context // 2, 2 * lag, 2)) : length]
         scale = torch.lerp((near[..., lag:] - near[..., :-lag]).abs().mean(-1, keepdim=True), change, 0.5)
+        first = np.maximum(origins - X["slow"] * plan.lookback, panel.starts[series])
+        normal = (self.sums[origins] - self.sums[first]) / (origins - first)[:, None]
         values = (values - level) / scale
         return Batch(
             history=values[..., :length],
@@ -106,6 +110,7 @@ class Windows:
             effect=cut(self.effect).float() / scale,
             level=level,
             scale=scale,
+            normal=(torch.from_numpy(normal).float()[..., None] - level) / scale,
             weight=scale / change,
             past=cut(panel.past, slice(length)).float(),
             future=cut(panel.future).float(),
