@@ -12,7 +12,7 @@ from math import inf
 import torch
 from torch import sigmoid, tanh
 from torch.nn.functional import gelu, layer_norm, linear, logsigmoid, pad, rms_norm, silu
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import recurra
 
@@ -117,7 +117,7 @@ def _step_of(layer, weight):
         return gru_step if isinstance(layer, recurra.GRU) else lstm_step
     cell = layer.cell  # A user's cell is its own equation.
     units = cell.UnitParams(*map(weight, cell.unit_params))
-    return lambda x, r, state: cell.update(x, r, cell.State(*state), units)
+    return lambda x, r, state: tree_leaves(cell.update(x, r, cell.State(*state), units))
 
 
 def _cell_direction(layer, index, x, state):

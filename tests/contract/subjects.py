@@ -141,7 +141,8 @@ LAYERS = {
     "unfused": own(Normed),
 }
 NETWORKS = {
-    "mLSTM-block": partial(network, bias=True),
+    "mLSTM-block": network,
+    "mLSTM-block-biased": partial(network, bias=True),
     "sLSTM-block": partial(network, slstm_at=[0]),
     "large-block": partial(network, variant="large", bias=True),
 }

@@ -130,9 +130,10 @@ def test_the_state_alone_may_be_differentiated(make):
 
 
 @over(MODULES)
-def test_frozen_weights_leave_the_other_gradients_as_they_were(make):
+@pytest.mark.parametrize("steps", [1, 2])
+def test_frozen_weights_leave_the_other_gradients_as_they_were(make, steps):
     module = make()
-    x = inputs(module, steps=3)
+    x = inputs(module, steps=steps)
     for parity in (0, 1):
         for index, weight in enumerate(module.parameters()):
             weight.requires_grad_(index % 2 == parity)

@@ -33,6 +33,7 @@ COMPILED = {name: SUBJECTS[name] for name in ("GRU", "LSTM", "sLSTM", "mLSTM", "
     "mLSTM-block": SUBJECTS["mLSTM-block"],
 }
 TWO_KERNELS = ("GRU", "mLSTM")
+one_step_or_more = pytest.mark.parametrize("steps", [1, 2])  # One step has kernels of its own.
 
 
 @pytest.fixture
@@ -73,7 +74,9 @@ def loss(call, x):
 def test_second_derivatives_through_carried_state(make):
     def penalty(call, x):
         x = x.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(loss(partial(in_pieces(call, 2), state=None), x), x, create_graph=True)
+        (gradient,) = torch.autograd.grad(
+            loss(partial(in_pieces(call, [2, 1, 1]), state=None), x), x, create_graph=True
+        )
         return torch.autograd.grad(gradient.square().sum(), x)
 
     module = make()
@@ -92,12 +95,13 @@ def test_forward_mode(make):
 
 
 @over(SUBJECTS, TWO_KERNELS)
-def test_batched_gradients(make):
+@one_step_or_more
+def test_batched_gradients(make, steps):
     def jacobian(call, x):
         return torch.autograd.functional.jacobian(lambda x: call(x)[0][0, -1, :3], x, vectorize=call is module)
 
     module = make()
-    assert_near(*both_ways(jacobian, module, inputs(module, 1, 3)), GRADIENTS)
+    assert_near(*both_ways(jacobian, module, inputs(module, 1, steps)), GRADIENTS)
 
 
 @over(MODULES, TWO_KERNELS)
@@ -118,20 +122,22 @@ def test_gradients_for_each_sample_by_vmap(make):
 
 
 @over(SUBJECTS, TWO_KERNELS)
-def test_backward_twice_in_evaluation_mode(make):
+@one_step_or_more
+def test_backward_twice_in_evaluation_mode(make, steps):
     module = make().eval()
-    x = inputs(module, steps=3).requires_grad_()
+    x = inputs(module, steps=steps).requires_grad_()
     total, sources = loss(module, x), [x, *module.parameters()]
     first = [gradient.clone() for gradient in torch.autograd.grad(total, sources, retain_graph=True)]
-    module(inputs(module, steps=3))
+    module(inputs(module, steps=steps))
     assert_identical(torch.autograd.grad(total, sources), first)
     assert_near(first[0], both_ways(lambda call, x: func.grad(partial(loss, call))(x), module, x)[1], GRADIENTS)
 
 
 @over(SUBJECTS, TWO_KERNELS)
-def test_gradients_accumulate_and_can_be_edited_in_place(make):
+@one_step_or_more
+def test_gradients_accumulate_and_can_be_edited_in_place(make, steps):
     module = make()
-    x = inputs(module, steps=2).requires_grad_()
+    x = inputs(module, steps=steps).requires_grad_()
     sources = [x, *module.parameters()]
     once = [gradient.clone() for gradient in torch.autograd.grad(loss(module, x), sources)]
     for _ in range(2):
@@ -140,13 +146,14 @@ def test_gradients_accumulate_and_can_be_edited_in_place(make):
 
 
 @over(MODULES, TWO_KERNELS)
-def test_the_output_can_be_edited_in_place(make):
+@one_step_or_more
+def test_the_output_can_be_edited_in_place(make, steps):
     def edited(x, state):
         y, state = module(x, state)
         return y.mul_(2).div_(2), state
 
     module = make()
-    assert_exact(module, inputs(module, steps=2), call=edited)
+    assert_exact(module, inputs(module, steps=steps), call=edited)
 
 
 @over(SUBJECTS, TWO_KERNELS)

@@ -79,18 +79,22 @@ def scattered(x):
 
 
 @over(SUBJECTS)
-def test_strided_inputs_states_and_weights(make):
+@pytest.mark.parametrize("steps", [1, 3])
+def test_strided_inputs_states_and_weights(make, steps):
     module = make()
-    x, state = inputs(module, steps=3), warm_state(module)
+    x, state = inputs(module, steps=steps), warm_state(module)
     for weight in module.parameters():
         weight.data = scattered(weight.data)
-    assert_exact(module, scattered(x), tree_map(scattered, state), resets=scattered(flags(x, (1, 1))))
+    assert_exact(
+        module, scattered(x), tree_map(scattered, state), resets=scattered(flags(x, (1, 1))) if steps > 1 else None
+    )
 
 
 @over(SUBJECTS)
-def test_broadcast_inputs_and_gradients(make):
+@pytest.mark.parametrize("steps", [1, 2])
+def test_broadcast_inputs_and_gradients(make, steps):
     module, gradients = make(), []
-    x = inputs(module, 1, 1).expand(3, 2, -1)
+    x = inputs(module, 1, 1).expand(3, steps, -1)
     for source in (x.requires_grad_(), x.detach().contiguous().requires_grad_()):
         y = module(source)[0]
         incoming = torch.tensor(0.5).expand_as(y)

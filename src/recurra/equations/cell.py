@@ -45,7 +45,7 @@ class Cell:
         input_terms: Sequence[Tensor], recurrent_terms: Sequence[Tensor], state: Any, unit_params: Any
     ) -> Sequence[Tensor]:
         """Return the new state's fields. It must depend on its arguments alone; the last axis runs over units."""
-        raise NotImplementedError("a Cell must define update(input_terms, recurrent_terms, state, unit_params)")
+        raise TypeError("a Cell must define update(input_terms, recurrent_terms, state, unit_params)")
 
 
 def apply_cell(cell: type[Cell], values: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -58,7 +58,8 @@ def apply_cell(cell: type[Cell], values: Sequence[Tensor]) -> tuple[Tensor, ...]
         cell.State(*values[terms:units]),
         cell.UnitParams(*values[units:]),
     )
-    fields = (state,) if isinstance(state, Tensor) else tuple(state)
-    if len(fields) != len(cell.state):
-        raise ValueError(f"{cell.__name__}.update must return the fields {tuple(cell.state)}, got {len(fields)} values")
+    fields = tuple(state) if isinstance(state, tuple | list) else (state,)
+    if len(fields) != len(cell.state) or not all(isinstance(field, Tensor) for field in fields):
+        kinds = ", ".join(type(field).__name__ for field in fields)
+        raise ValueError(f"{cell.__name__}.update must return the tensors ({', '.join(cell.state)}), got ({kinds})")
     return fields

@@ -19,9 +19,13 @@ class Unfusable(Exception):
 exp, sigmoid, where, eq = (partial(Value, name) for name in ("exp", "sigmoid", "where", "eq"))
 
 
-def _power(x: Value, exponent: Any) -> Value:
-    if isinstance(exponent, Value) or exponent * 2 % 1 or abs(exponent) > 16:
-        raise Unfusable("pow with an exponent that is not a small multiple of 0.5")
+def _power(x: Any, exponent: Any) -> Value:
+    if isinstance(exponent, Value) and exponent.name == "constant":
+        exponent = float(exponent.operands[0])
+    if isinstance(exponent, Value) or exponent * 2 % 1:  # A negative base gives NaN, as it does in the gradient.
+        return where(eq(exponent, 0), 1, exp(Value("log", x) * exponent))
+    if abs(exponent) > 16:
+        raise Unfusable("a power above 16")
     if exponent < 0:
         return 1 / _power(x, -exponent)
     return math.prod([x] * int(exponent), start=Value("sqrt", x) if exponent % 1 else as_value(1))
@@ -57,7 +61,7 @@ def _gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Valu
 
 
 _PRIMITIVES = ["neg", "abs", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "maximum", "minimum"]
-_COPIES = ["alias", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
+_COPIES = ["alias", "view_of", "broadcast_in_dim", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: partial(Value, name) for name in [*_PRIMITIVES, "where", "eq", "lt", "le"]},
@@ -76,6 +80,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: _power(x, -0.5),
     "pow": _power,
+    "exp2": lambda x: exp(x * math.log(2)),
+    "log2": lambda x: Value("log", x) * (1 / math.log(2)),
     "gt": lambda x, y: x > y,
     "ge": lambda x, y: x >= y,
     "ne": lambda x, y: 1 - eq(x, y),

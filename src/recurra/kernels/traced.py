@@ -50,9 +50,10 @@ class TracedCell(Traced):
         self.summed = self.reads_output = False
         try:
             self._trace()
-        except Unfusable as obstacle:
+        except (Unfusable, RuntimeError) as error:  # PyTorch's own, if the update is written for one width or device.
             self.fusable = False
-            message = f"{cell.__name__}.update cannot be fused, as it uses {obstacle}; it runs as a PyTorch loop"
+            cause = f"uses {error}" if isinstance(error, Unfusable) else f"fails on a small sample ({error})"
+            message = f"{cell.__name__}.update cannot be fused, as it {cause}; it runs as a PyTorch loop"
             warnings.warn(message, stacklevel=4)
 
     def _trace(self) -> None:
@@ -67,8 +68,9 @@ class TracedCell(Traced):
 
     def _only_adds(self, gate: int) -> bool:
         other = gate + self.input_terms
-        users = {*self.forward.users(gate), *self.forward.users(other)}
-        return users <= {("add", gate, other), ("add", other, gate)}
+        users = {user for program in (self.forward, self.backward) for n in (gate, other) for user in program.users(n)}
+        same_gradient = self.backward.outputs[gate] == self.backward.outputs[other]  # Not if one is detached.
+        return same_gradient and users <= {("add", gate, other), ("add", other, gate)}
 
     def _on_sums(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
         sums = values[: self.input_terms]

@@ -67,7 +67,7 @@ class _Tracer(LightDispatchMode):
 
 def _trace_at(shape: tuple[int, ...], function: Function, inputs: int) -> tuple[Program, Program]:
     def sample() -> Tensor:
-        return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
+        return torch.full(shape, 1 / shape[0], dtype=torch.float32, device="cpu")
 
     arguments = [sample().requires_grad_() for _ in range(inputs)]
     with _Tracer(shape, arguments) as tracer:
@@ -101,5 +101,5 @@ def trace(function: Function, inputs: int) -> tuple[Program, Program]:
     with ThreadPoolExecutor(1) as thread:
         first, second = thread.map(lambda shape: _trace_at(shape, function, inputs), [(2, 4), (3, 8)])
     if first != second:
-        raise Unfusable("the shape of its arguments")
+        raise Unfusable("the shape of its arguments, or their values in Python")
     return first

@@ -1,5 +1,6 @@
 """Modules that take one step."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,16 @@ from torch import Tensor, nn
 from recurra.equations import Cell, cells
 from recurra.kernels.traced import trace_cell
 from recurra.nn.stack import cast, one_state, result_dtype
-from recurra.ops.checks import check_choice, check_dtype, check_shape, check_sizes, check_state, check_weight, describe
+from recurra.ops.checks import (
+    as_tensor,
+    check_choice,
+    check_dtype,
+    check_shape,
+    check_sizes,
+    check_state,
+    check_weight,
+    describe,
+)
 from recurra.ops.step import direct_step, step
 
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -38,8 +48,9 @@ class StepModule(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
         for weight in self.parameters():
-            nn.init.uniform_(weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+            nn.init.uniform_(weight, -bound, bound)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -92,7 +103,7 @@ class StepModule(nn.Module):
         if set(weights) != set(expected):
             missing, unknown = sorted({*expected} - {*weights}), sorted({*weights} - {*expected})
             raise ValueError(f"{cls.__name__} takes {' '.join(expected)}; missing {missing}, unknown {unknown}")
-        tensors = {name: torch.as_tensor(value) for name, value in weights.items()}
+        tensors = {name: as_tensor(value) for name, value in weights.items()}
         first = tensors[expected[0]] * 1.0
         check_shape(expected[0], first, ("in", "hidden"))
         cell = cls(*first.shape, bias=bias, device=first.device, dtype=first.dtype, **options)  # type: ignore[arg-type, call-arg]

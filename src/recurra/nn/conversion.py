@@ -12,6 +12,7 @@ from recurra.nn.layers import GRU, LSTM, RNN
 
 _CELL = ("input_size", "hidden_size", "bias")
 _LAYER = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
+_CONTENTS = ("training", "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _REPLACEMENTS: dict[type, tuple[Any, tuple[str, ...]]] = {
     nn.RNNCell: (RNNCell, (*_CELL, "nonlinearity")),
     nn.GRUCell: (GRUCell, _CELL),
@@ -29,6 +30,7 @@ def from_torch(module: nn.Module) -> nn.Module:
     with hooks or parametrised weights, may compute something else; it is copied as it is, with a warning.
     """
     copies: dict[int, Any] = {}
+    contents = []
     for name, part in module.named_modules():
         if not isinstance(part, nn.RNNBase | nn.RNNCellBase):
             continue
@@ -39,8 +41,10 @@ def from_torch(module: nn.Module) -> nn.Module:
             )
             continue
         replacement, options = _REPLACEMENTS[type(part)]
-        converted = replacement(**{option: getattr(part, option) for option in options}, device="meta")
-        for key, weight in part.named_parameters(remove_duplicate=False):
-            setattr(converted, key, copy.deepcopy(weight, copies))
-        copies[id(part)] = converted.train(part.training)
+        arguments = {"device": "meta"} | {option: getattr(part, option) for option in options}
+        copies[id(part)], standard = replacement(**arguments), vars(type(part)(**arguments))  # type: ignore[arg-type]
+        own = {key: value for key, value in vars(part).items() if key in _CONTENTS or key not in standard}
+        contents.append((copies[id(part)], own))
+    for converted, own in contents:  # Only now, since one such module may hold another.
+        vars(converted).update(copy.deepcopy(own, copies))
     return copy.deepcopy(module, copies)

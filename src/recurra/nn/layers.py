@@ -1,5 +1,6 @@
 """Layers that scan a cell over time: any cell, the three classic ones, and sLSTM."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,7 +84,7 @@ class Recurrent(Stack):
         return [[getattr(self, name + suffix) for name in shapes] for suffix, shapes in pairs]
 
     def reset_parameters(self) -> None:
-        bound = self.hidden_size**-0.5
+        bound = 1 / math.sqrt(self.hidden_size)
         for shapes, weights in zip(self._shapes, self.all_weights, strict=True):
             for name, weight in zip(shapes, weights, strict=True):
                 if name in self.cell.unit_params:
@@ -162,7 +163,7 @@ class RNN(_Classic):
         cell = cells.RNN[check_choice("nonlinearity", nonlinearity, cells.RNN)]
         layout = (num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__(cell, input_size, hidden_size, *layout, device=device, dtype=dtype)
-        self.nonlinearity = nonlinearity
+        self.nonlinearity, self.mode = nonlinearity, f"RNN_{nonlinearity.upper()}"
 
     def _options(self) -> list[str]:
         return [*super()._options(), "nonlinearity"]
@@ -171,12 +172,16 @@ class RNN(_Classic):
 class GRU(_Classic):
     """A replacement for `torch.nn.GRU` that also takes `lengths` and `resets`."""
 
+    mode = "GRU"
+
     def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(cells.GRU, input_size, hidden_size, *args, num_heads=1, gradient_clip=None, **kwargs)
 
 
 class LSTM(_Classic):
     """A replacement for `torch.nn.LSTM` that also takes `lengths` and `resets`."""
+
+    mode = "LSTM"
 
     def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(cells.LSTM, input_size, hidden_size, *args, num_heads=1, gradient_clip=None, **kwargs)

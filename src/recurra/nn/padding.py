@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from recurra.kernels.reference.sequences import choose, fill_padding
-from recurra.ops.checks import Lengths, check_choice, check_lengths, check_shape, check_sizes
+from recurra.ops.checks import Lengths, as_tensor, check_choice, check_lengths, check_shape, check_sizes
 
 
 def pad(sequences: Iterable[Any], value: float = 0) -> tuple[Tensor, Tensor]:
     """Stack tensors, arrays or lists of shapes (T, ...) into a right-padded batch (B, T, ...) and its lengths (B,)."""
-    rows = [row if isinstance(row, Tensor) else torch.tensor(_in_order(row)) for row in sequences]
+    rows = [as_tensor(row) for row in sequences]
     if not rows:
         raise ValueError("pad needs at least one sequence")
     # An empty list says nothing of its dtype or its other axes.
@@ -27,10 +26,6 @@ def pad(sequences: Iterable[Any], value: float = 0) -> tuple[Tensor, Tensor]:
         dtype = torch.promote_types(dtype, other)
     rows = [(row if len(row) else first[:0]).to(dtype) for row in rows]
     return pad_sequence(rows, batch_first=True, padding_value=value), torch.tensor([len(row) for row in rows])
-
-
-def _in_order(row: Any) -> Any:
-    return row.copy() if isinstance(row, np.ndarray) else row  # PyTorch refuses the strides of a reversed array.
 
 
 def pool(y: Tensor, lengths: Lengths = None, mode: str = "mean") -> Tensor:

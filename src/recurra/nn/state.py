@@ -8,6 +8,7 @@ from torch import Tensor
 
 from recurra.nn.mixers import ConvolvedState
 from recurra.ops import mLSTMState, sLSTMState
+from recurra.ops.checks import as_tensor
 
 _BATCH_FIRST = (ConvolvedState, mLSTMState, sLSTMState)
 
@@ -54,7 +55,7 @@ def select_rows(state: Any, rows: Sequence[int] | Tensor) -> Any:
 
 
 def row_index(rows: int | Sequence[int] | Tensor) -> Tensor:
-    index = torch.atleast_1d(torch.as_tensor(rows))
+    index = torch.atleast_1d(as_tensor(rows))
     if index.ndim != 1 or (index.numel() and index.is_floating_point()):
         raise ValueError(f"rows must be a list of row numbers or of booleans, got {rows!r}")
     return index if index.dtype == torch.bool else index.long()

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recurra.kernels.reference.sequences import without_autocast
 from recurra.nn.cells import StepModule
 from recurra.nn.language_model import LanguageModel, refuse_bidirectional
+from recurra.nn.layers import Recurrent
 from recurra.nn.parts import Linear
 from recurra.nn.stack import Stack, cast
 from recurra.nn.state import map_rows, map_state, row_index, state_tensors
@@ -18,11 +20,16 @@ from recurra.ops.replay import replayed
 _PLAIN_PARTS = (nn.Embedding, nn.Identity, nn.ModuleList)
 
 
+def _widen(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.float()
+
+
 class Stepper:
     """Runs a cell, layer, network or language model one step at a time, as in evaluation mode and without gradients.
 
     It records the kernel calls of one step and replays them, which leaves out nearly all of Python's overhead. A module
-    with hooks, or with parts from outside recurra, is simply called. One stepper serves one thread at a time.
+    with hooks, with parts from outside recurra or with a cell that is not fused is simply called. One stepper serves
+    one thread at a time; `copy.copy` gives another that continues from the same state.
 
     Args:
         module: What to run. The stepper keeps a snapshot of its weights; `refresh` takes a new one.
@@ -35,6 +42,8 @@ class Stepper:
         refuse_bidirectional(module, "a Stepper")
         if not hasattr(module, "input_size") and not isinstance(module, LanguageModel):
             raise TypeError(f"a Stepper needs a cell, layer, network or language model, got {describe(module)}")
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            raise TypeError(f"convert torch.nn's {type(module).__name__} with recurra.from_torch first")
         self.module, self.batch_size, self._share_weights = module, batch_size, share_weights
         self._state: Any = None
         self.refresh()
@@ -42,9 +51,14 @@ class Stepper:
     def refresh(self) -> None:
         """Read the module's weights again. The state stays."""
         with torch.inference_mode(False), torch.no_grad():
-            self._snapshot = self._take_snapshot()
-            weight = next(self.module.parameters())
-            self._dtype, self._tokens = weight.dtype, isinstance(self.module, LanguageModel)
+            self._snapshot = self._take_snapshot().requires_grad_(False)
+        self._dtype, self._tokens = next(self.module.parameters()).dtype, isinstance(self.module, LanguageModel)
+        self._record()
+
+    def _record(self) -> None:
+        """Make new buffers that hold the same state, and the step that works on them."""
+        weight = next(self._snapshot.parameters())
+        with torch.inference_mode(False), torch.no_grad(), without_autocast(weight):
             if self._tokens:
                 self._input = weight.new_zeros(self.batch_size, dtype=torch.int64)
             else:
@@ -54,10 +68,18 @@ class Stepper:
             self._step = replayed(self._advance, self._input, state_tensors(self._state), self._is_recordable())
             self.state = previous
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_step"}  # It points at these buffers.
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._record()
+
     def _is_recordable(self) -> bool:
         return all(
             (type(part).__module__.startswith("recurra.nn.") or type(part) in _PLAIN_PARTS)
             and not (part._forward_hooks or part._forward_pre_hooks)
+            and not (isinstance(part, Recurrent) and not part._traced.fusable)  # It may branch, or draw random numbers.
             for part in self.module.modules()
         )
 
@@ -76,7 +98,7 @@ class Stepper:
                     layer.float()
             for part in snapshot.modules():
                 if isinstance(part, nn.Embedding):
-                    part.register_forward_hook(lambda _, __, output: output.float())
+                    part.register_forward_hook(_widen)
                 for name, weight in list(part.named_parameters(recurse=False)):
                     if not (isinstance(part, nn.Embedding | Linear) and name == "weight"):
                         setattr(part, name, nn.Parameter(weight.float()))

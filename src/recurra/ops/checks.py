@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,14 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A tensor as it is; a list or an array as a new tensor."""
+    if isinstance(value, Tensor):
+        return value
+    # PyTorch refuses the strides of a reversed array.
+    return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value)
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> str:
@@ -76,7 +85,7 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
     if lengths is None:
         return None
     batch, steps = x.shape[:2]
-    values = torch.as_tensor(lengths)
+    values = as_tensor(lengths)
     if values.shape != (batch,) or (batch and (values.is_floating_point() or values.dtype == torch.bool)):
         raise ValueError(f"lengths must hold one integer for each of {batch} rows, got {describe(values)}")
     values = values.long()
@@ -92,7 +101,7 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
 def check_resets(resets: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor | None:
     if resets is None:
         return None
-    flags = torch.as_tensor(resets)
+    flags = as_tensor(resets)
     if flags.dtype != torch.bool or flags.shape != tuple(shape):
         raise ValueError(f"resets must be a torch.bool tensor of shape {tuple(shape)}, got {describe(flags)}")
     return flags.to(device)

@@ -10,6 +10,8 @@ from recurra.kernels.traced import TracedMap
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Tensor | None) -> tuple[Tensor]:
     """`x @ weight.T + bias`. With `lengths`, x is (B, T, I) and padded steps give 0."""
+    if x.dtype == torch.float32 and weight.dtype == torch.bfloat16:  # Weights kept narrow to be read faster.
+        weight, bias = weight.float(), None if bias is None else bias.float()
     return (fill_padding(functional.linear(fill_padding(x, lengths), weight, bias), lengths),)
 
 
@@ -26,7 +28,7 @@ def query_key_value(convolved: Tensor, x: Tensor, *weights: Tensor) -> tuple[Ten
     qkv = [
         block_linear(source, weight, None)[0] for source, weight in zip((convolved, convolved, x), maps, strict=True)
     ]
-    return *qkv, functional.linear(torch.cat(qkv, -1), gate_weight, gate_bias)
+    return *qkv, linear(torch.cat(qkv, -1), gate_weight, gate_bias, None)[0]
 
 
 def norm(groups: int, centre: bool, eps: float, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor]:

@@ -1,0 +1,94 @@
+"""What needs a process of its own: other vector widths, the kernel cache, and packages that fail to import."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from recurra.kernels.cpu.simd.host import LANES
+
+# A norm has the smallest of the kernels.
+SMALL_JOB = """
+import torch, recurra
+x = torch.randn(3, 20)
+with recurra.use_backend("cpu"):
+    torch.testing.assert_close(recurra.nn.Norm(20)(x), torch.nn.functional.layer_norm(x, (20,)))
+"""
+EVERY_KERNEL = """
+import torch, recurra
+from recurra.kernels.cpu.simd.host import LANES
+from tests.contract.precision import assert_exact, assert_exact_inference
+from tests.contract.subjects import LAYERS, flags, inputs, network
+
+torch.manual_seed(0)
+with recurra.use_backend("cpu"):
+    for module in (network(74, 2, slstm_at=[1], inner_dim=76), LAYERS["sLSTM"](hidden_size=150, num_heads=1)):
+        x = inputs(module, 3, 37)
+        assert_exact(module, x, lengths=[37, 2, 19], resets=flags(x, (0, 3)))
+        assert_exact_inference(module, x[:1, :2])
+print(LANES)
+"""
+
+
+def start(code, **environment):
+    command = [sys.executable, "-c", code]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | environment, **pipes)
+
+
+def output_of(process):
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_other_vector_widths(lanes):
+    if lanes == LANES != 4:
+        pytest.skip("every other test runs at this width")
+    # Code for no CPU in particular has 4 lanes.
+    environment = {"NUMBA_CPU_NAME": "generic", "RECURRA_LANES": ""} if lanes == 4 else {"RECURRA_LANES": str(lanes)}
+    assert output_of(start(EVERY_KERNEL, **environment)) == str(lanes)
+
+
+def test_four_processes_fill_a_cold_cache_and_a_fifth_compiles_nothing(tmp_path):
+    def listing():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    for process in [start(SMALL_JOB, RECURRA_CACHE_DIR=str(tmp_path)) for _ in range(4)]:
+        output_of(process)
+    filled = listing()
+    output_of(start(SMALL_JOB, RECURRA_CACHE_DIR=str(tmp_path)))
+    assert any(path.suffix == ".nbc" for path in filled) and listing() == filled
+
+
+def test_no_writable_cache_and_no_compiler(tmp_path):
+    (tmp_path / "file").touch()
+    nowhere = str(tmp_path / "file" / "folder")  # Not even root can make this.
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA", "PATH"], nowhere)
+    output_of(start(SMALL_JOB, **folders, RECURRA_CACHE_DIR="", NUMBA_CACHE_DIR=""))
+
+
+def test_without_numba_and_triton_there_is_one_warning_and_plain_pytorch():
+    code = """
+import sys, warnings
+sys.modules["numba"] = sys.modules["triton"] = None
+import pytest, torch, recurra
+from tests.contract.precision import assert_exact, assert_near
+from tests.contract.subjects import network
+
+torch.manual_seed(0)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    module, x = network(num_blocks=2, slstm_at=[1]), torch.randn(1, 3, 12)
+    assert_near(recurra.Stepper(module)(x[:, 0]), assert_exact(module, x)["output 0"][:, 0])
+    with torch.no_grad():
+        recurra.GRUCell(12, 2)(x[0])
+with pytest.raises(ImportError, match="numba"), recurra.use_backend("cpu"):
+    pass
+print(*(warning.message for warning in caught), sep="\\n")
+"""
+    (warning,) = output_of(start(code)).splitlines()
+    assert "numba" in warning and "plain PyTorch runs instead" in warning

@@ -1,0 +1,124 @@
+"""A user's cell gives its equation's results, whether or not it can be fused."""
+
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+
+import recurra
+from tests.contract.precision import assert_exact, assert_near
+from tests.contract.subjects import Peephole, flags, inputs, warm_state
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def layer_of(update, inputs=1, recurrent=1, **attributes):
+    """A layer of a new cell, and the warnings that building two of them gave."""
+    members = {"input_terms": inputs, "recurrent_terms": recurrent, "update": update, **attributes}
+    cell = type("Own", (recurra.Cell,), members)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        layers = [recurra.Recurrent(cell, 5, 6, batch_first=True) for _ in range(2)]
+    return layers[0], [str(warning.message) for warning in caught]
+
+
+def assert_follows_its_equation(layer):
+    x = inputs(layer, 3, 4)
+    assert_exact(layer, x, warm_state(layer), lengths=[4, 2, 3], resets=flags(x, (0, 2)))
+
+
+class Spike(torch.autograd.Function):
+    """A step whose gradient is a fast sigmoid's."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + ctx.saved_tensors[0].abs()) ** 2
+
+
+def spiking(x, r, state, unit):
+    voltage = unit.leak * state.v * (1 - state.h.detach()) + x[0] + r[0]
+    return Spike.apply(voltage - 0.1), voltage
+
+
+def many_activations(x, r, state, unit):
+    gate = functional.hardsigmoid(x[0] + r[0])
+    mixed = functional.elu(x[1]) + functional.softplus(r[0]) * functional.mish(x[2]) - functional.leaky_relu(state.h)
+    return torch.lerp(functional.softsign(mixed), functional.gelu(state.h, approximate="tanh"), gate)
+
+
+def shifting(x, r, state, unit):
+    """Fields that are copies, are never read, or never change."""
+    return torch.tanh(x[0] + r[0] + r[1] * state.older), state.h, state.old, x[0], state.fixed
+
+
+FUSABLE = {
+    "spiking": (spiking, {"state": {"h": 0, "v": 0}, "unit_params": {"leak": 0.9}}),
+    "many activations": (many_activations, {"inputs": 3}),
+    "shifting": (shifting, {"recurrent": 2, "state": {"h": 0, "old": 0.5, "older": -1, "unread": 0, "fixed": 2}}),
+    "truncated gradient": (lambda x, r, state, unit: torch.tanh(x[0] + r[0].detach()) + 0.5 * state.h, {}),
+    "stateless": (lambda x, r, state, unit: torch.tanh(x[0]), {"inputs": 2, "recurrent": 0}),
+}
+
+
+@pytest.mark.parametrize("name", FUSABLE)
+def test_a_pointwise_cell_is_fused(name):
+    layer, warned = layer_of(FUSABLE[name][0], **FUSABLE[name][1])
+    assert not warned
+    assert_follows_its_equation(layer)
+
+
+UNFUSABLE = {
+    "layer norm": lambda p: functional.layer_norm(p, p.shape[-1:]),
+    "fixed width": lambda p: functional.layer_norm(p, (6,)),
+    "softmax": lambda p: p.softmax(-1),
+    "rolled": lambda p: p.roll(1, -1).tanh(),
+    "scaled by width": lambda p: p / p.shape[-1],
+    "outside tensor": lambda p: p.tanh() * torch.linspace(0, 1, 6, device=p.device),
+    "branch": lambda p: p.tanh() if p.abs().max() > 0 else p,
+    "sine": torch.sin,
+}
+
+
+@pytest.mark.parametrize("name", UNFUSABLE)
+def test_any_other_cell_works_and_says_so_once(name):
+    layer, warned = layer_of(lambda x, r, state, unit: UNFUSABLE[name](x[0] + r[0]))
+    assert len(warned) == 1 and "Own.update cannot be fused" in warned[0]
+    assert_follows_its_equation(layer)
+
+
+@torch.no_grad()
+def test_a_stepper_does_not_freeze_a_cells_branches_or_random_numbers():
+    layer = layer_of(lambda x, r, state, unit: state.h + 1 if state.h.max() < 2 else state.h - 2)[0]
+    stepper, x = recurra.Stepper(layer), inputs(layer, 1, 5)
+    assert_near(torch.stack([stepper(step) for step in x.unbind(1)], 1), layer(x)[0])
+    stepper = recurra.Stepper(layer_of(lambda x, r, state, unit: x[0] + torch.rand(x[0].shape))[0])
+    assert not torch.equal(stepper(x[:, 0]), stepper(x[:, 0]))
+
+
+def test_unit_parameters_and_the_state_start_at_their_declared_values():
+    layer = recurra.Recurrent(Peephole, 5, 6, 2, bidirectional=True)
+    assert torch.equal(layer.peep_o_l1_reverse, torch.full((6,), 0.3))
+    state = layer(torch.randn(1, 2, 5), lengths=[0, 0])[1]
+    assert (state.h.unique().tolist(), state.c.unique().tolist()) == ([0.25], [-0.5])
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"update": lambda x, r, state, unit: (x[0], x[0])}, r"must return the tensors \(h\), got \(Tensor, Tensor\)"),
+        ({"update": lambda x, r, state, unit: None}, r"must return the tensors \(h\), got \(NoneType\)"),
+        ({"update": lambda x, r, state, unit: (0.0,)}, r"must return the tensors \(h\), got \(float\)"),
+        ({"update": lambda x, r, state, unit: x[0], "inputs": 0}, "input_terms >= 1"),
+        ({"update": lambda x, r, state, unit: x[0], "state": ("h", "c")}, "must map names to initial values"),
+        ({"update": recurra.Cell.update}, "must define update"),
+    ],
+)
+def test_a_faulty_cell_is_refused_when_the_layer_is_built(members, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        layer_of(**members)

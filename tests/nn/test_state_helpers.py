@@ -1,0 +1,50 @@
+"""Detaching, moving and selecting rows of any state."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_structure
+
+import recurra
+from recurra import detach_state, move_state, select_rows
+from tests.contract.precision import assert_identical, assert_near
+from tests.contract.subjects import MODULES, SUBJECTS, inputs, over
+
+
+@over(SUBJECTS)
+@pytest.mark.parametrize("rows", [[2, 0, 0, 1], torch.tensor([True, False, True])], ids=["order", "mask"])
+@torch.no_grad()
+def test_selected_rows_are_the_state_of_those_rows(make, rows):
+    module = make(bidirectional=True) if make in MODULES.values() else make()
+    x = inputs(module)
+    found, expected = select_rows(module(x)[1], rows), module(x[rows])[1]
+    assert tree_structure(found) == tree_structure(expected)
+    assert_near(found, expected)
+
+
+@pytest.mark.parametrize("kind", [recurra.GRUCell, recurra.LSTMCell, recurra.XLSTMCell])
+def test_rows_of_a_cells_state(kind):
+    cell, x = kind(3, 4), torch.randn(4, 3)
+    assert_near(select_rows(cell(x), [3, 1]), cell(x[[3, 1]]))
+
+
+@over(SUBJECTS)
+def test_detach_and_move_keep_the_structure(make):
+    module = make()
+    state = module(inputs(module).requires_grad_())[1]
+    detached, moved = detach_state(state), move_state(state, "meta")
+    assert tree_structure(detached) == tree_structure(moved) == tree_structure(state)
+    assert_identical(detached, state)
+    assert tree_leaves(state)[0].requires_grad and not any(field.requires_grad for field in tree_leaves(detached))
+    assert all(field.is_meta for field in tree_leaves(moved))
+
+
+def test_no_state_stays_none_and_containers_may_be_the_users():
+    assert detach_state(None) is move_state(None, "cpu") is select_rows(None, [0]) is None
+    state = {"encoder": [torch.arange(6.0).view(1, 3, 2)], "step": 4}
+    found = select_rows(state, [2])
+    assert found["encoder"][0].tolist() == [[[4, 5]]] and found["step"] == 4
+
+
+def test_rows_must_be_whole_numbers():
+    with pytest.raises(ValueError, match=r"row numbers or of booleans, got \[0.5\]"):
+        select_rows(torch.zeros(2, 3), [0.5])
