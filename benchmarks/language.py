@@ -8,7 +8,8 @@ from benchmarks.measure import Result, check_equal, matmul_rate, race
 
 
 def _race(official, batch, steps, compiled=False):
-    ours, ids = recurra.from_xlstm(official.state_dict()).train(), torch.randint(models.VOCABULARY, (batch, steps))
+    ours = recurra.from_xlstm(official.state_dict()).train()
+    ids = torch.randint(ours.vocab_size, (batch, steps))
     with torch.no_grad():
         check_equal(models.logits_of(ours, ids), models.logits_of(official, ids))
     contenders = {"ours": ours, "eager": official} | ({"compiled": torch.compile(official)} if compiled else {})
@@ -33,12 +34,12 @@ def language():
         *times,
     )
 
-    for dim, blocks, slstm_at, batch, steps in [
-        (128, 7, [1], 8, 256),
-        (256, 4, [1, 3], 8, 256),
-        (64, 2, [0, 1], 256, 40),
+    for dim, blocks, slstm_at, batch, steps, vocabulary in [
+        (128, 7, [1], 8, 256, 256),
+        (256, 4, [1, 3], 8, 256, 256),
+        (64, 2, [0, 1], 256, 40, 3),  # The paper's model of parity.
     ]:
-        _, times = _race(models.paper(dim, blocks, slstm_at, steps), batch, steps)
+        _, times = _race(models.paper(dim, blocks, slstm_at, steps, vocabulary), batch, steps)
         case = f"{blocks} × {dim}, sLSTM at {slstm_at}, {batch} × {steps} tokens"
         yield Result("Language model train step, with sLSTM", "official", case, *times)
 

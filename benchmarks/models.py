@@ -5,12 +5,12 @@ import torch
 VOCABULARY = 256
 
 
-def paper(dim, blocks, slstm_at=(), steps=256):
+def paper(dim, blocks, slstm_at=(), steps=256, vocabulary=VOCABULARY):
     import xlstm
 
     scalar = xlstm.sLSTMLayerConfig(num_heads=4, backend="vanilla", dtype="float32")
     config = xlstm.xLSTMLMModelConfig(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         embedding_dim=dim,
         num_blocks=blocks,
         context_length=steps,

@@ -35,7 +35,8 @@ def prose(thing):
 
 
 def entry(name, thing, described):
-    yield from (f"### {name}", call(name, thing), prose(thing))
+    is_exception = inspect.isclass(thing) and issubclass(thing, BaseException)
+    yield from (f"### {name}", "" if is_exception else call(name, thing), prose(thing))
     for owner in thing.__mro__ if inspect.isclass(thing) else ():
         if owner in described or not owner.__module__.startswith("recurra") or issubclass(owner, tuple):
             continue

@@ -1,6 +1,7 @@
 """Multi-query associative recall: read key-value pairs, then give each key's value when the key comes again."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from experiments.models import backbone, token_model
 from experiments.study import Study, command_line, draw_bars
 
 VOCABULARY = 8192  # Id 0 fills the gaps, the rest of the first half are keys, and the second half are values.
-STEP_TOKENS = 1024
-RATES = (1e-2, 3e-3)
+DIM, STEP_TOKENS = 64, 1024
+RATES, LATER_RATES = (1e-2, 3e-3), (2e-3,)
 SOLVED = 0.01  # Nats an answer.
 
 
@@ -43,4 +44,26 @@ def _distinct(rows: int, count: int, limit: int) -> torch.Tensor:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    pass
+    study = Study(command_line(__doc__).parse_args(arguments))
+
+    def build(name: str) -> nn.Module:
+        return token_model(VOCABULARY, backbone(name, study.size(DIM, 16), heads=1), tie_weights=True)
+
+    for name in study.models:
+        start, rates = partial(build, name), RATES
+        for context, pairs, steps in STAGES:
+            draw = partial(recall, context=context, pairs=pairs)
+            with study.drawing("validation"):
+                job = answering(lambda _, draw=draw, rows=STEP_TOKENS // context: draw(rows), draw(study.size(64, 2)))
+            with study.drawing("test"):
+                test = draw(study.size(512, 2))
+            run = study.tune(start, job, study.settings(steps, target=SOLVED), rates)
+            start, rates = partial(deepcopy, run.model), LATER_RATES
+            figures = {"accuracy": accuracy(run.model, test)} | run.cost()
+            table = study.record("associative_recall", {"task": f"({context}, {pairs})", "model": name}, figures)
+    with study.plot("associative_recall", ylabel="accuracy", xlabel="(context, pairs)") as axes:
+        draw_bars(axes, table, "task", "accuracy")
+
+
+if __name__ == "__main__":
+    main()

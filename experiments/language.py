@@ -92,7 +92,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         draw_bars(axes, table.assign(book=table["book"].str.split("[_.]").str[0]), "book", "value")
     with study.plot("extrapolation", xlabel="position", ylabel="nats a token", xscale="log") as axes:
         for row in positions.to_dict("records"):
-            axes.plot(list(bands), [row[str(end)] for end in bands], ".-", color=COLOURS[row["model"]], label=row["model"])
+            axes.plot(
+                list(bands), [row[str(end)] for end in bands], ".-", color=COLOURS[row["model"]], label=row["model"]
+            )
         axes.axvline(CONTEXT, color="grey", linestyle=":", label="training length")
 
 

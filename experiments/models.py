@@ -37,7 +37,9 @@ class Peer(nn.Module):
     def __init__(self, family: str, **config: Any) -> None:
         super().__init__()
         no_tokens = {"vocab_size": 1, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-        self.model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **config, **no_tokens))
+        self.model = transformers.AutoModel.from_config(
+            transformers.AutoConfig.for_model(family, **config, **no_tokens)
+        )
         self.model.set_input_embeddings(None)
 
     def forward(

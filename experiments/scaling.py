@@ -43,7 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         factor, exponent = power_law(*zip(*(point.values() for point in points), strict=True))
         laws = study.record("scaling_laws", {"model": name}, {"factor": factor, "exponent": exponent})
 
-    with study.plot("scaling", xlabel="weights, without embedding and head", ylabel="nats a byte", xscale="log") as axes:
+    with study.plot(
+        "scaling", xlabel="weights, without embedding and head", ylabel="nats a byte", xscale="log"
+    ) as axes:
         for law in laws.itertuples():
             own, colour = table[table["model"] == law.model], COLOURS[law.model]
             axes.plot(own["weights"], own["loss"], "o", color=colour, label=law.model)

@@ -113,7 +113,9 @@ class Study:
         earlier = pd.read_csv(path).to_dict("records") if path.exists() else []
         table = pd.DataFrame([*earlier, key | run | figures]).drop_duplicates([*key, *run], keep="last")
         table.to_csv(path, index=False, float_format="%.5g")
-        print(f"{name}:", ", ".join(f"{column} {_short(value)}" for column, value in (key | figures).items()), flush=True)
+        print(
+            f"{name}:", ", ".join(f"{column} {_short(value)}" for column, value in (key | figures).items()), flush=True
+        )
         return table[(table["seed"] == self.seed) & (table["budget"] == self.budget)]
 
     @contextmanager

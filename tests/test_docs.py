@@ -1,6 +1,7 @@
 """Each page's ```python blocks run, in order, in an empty folder. Blocks marked ```py need more than CI has."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -27,3 +28,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_current():
+    builder = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
+    assert builder["PAGE"].read_text(encoding="utf-8") == builder["reference"](), "run `python docs/build_api.py`"

@@ -67,8 +67,13 @@ class SequenceEstimator:
 
     def save(self, folder: storage.PathLike) -> None:
         ensemble = self._fitted()
-        config = {"arguments": self.get_params(), "plan": asdict(ensemble.plan), "targets": self._describe_targets()}
-        config |= {"channel_names": self.channel_names_, "held_out_score": self.held_out_score_}
+        config = {
+            "arguments": self.get_params(),
+            "plan": asdict(ensemble.plan),
+            "targets": self._describe_targets(),
+            "channel_names": self.channel_names_,
+            "held_out_score": self.held_out_score_,
+        }
         storage.write(folder, self._KIND, config, ensemble.state_dict())
 
     @classmethod
@@ -82,7 +87,8 @@ class SequenceEstimator:
             with torch.random.fork_rng(devices=[]):
                 self.ensemble_ = Ensemble(Plan(**saved.config["plan"])).eval()
             self.ensemble_.load_state_dict(saved.tensors)
-            self.channel_names_, self.held_out_score_ = saved.config["channel_names"], saved.config["held_out_score"]
+            self.channel_names_: list[str] | None = saved.config["channel_names"]
+            self.held_out_score_: float = saved.config["held_out_score"]
             self._restore_targets(**saved.config["targets"])
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the saved {saved.kind} is damaged: {error!r}") from error

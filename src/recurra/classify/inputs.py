@@ -45,7 +45,9 @@ def read_labels(y: Any, count: int) -> np.ndarray:
         labels = _as_array(y)
     elif _is_ordered(y):
         items = [item.item() if isinstance(item, Tensor) and item.numel() == 1 else item for item in y]
-        plain = len({type(item) for item in items}) == 1 and isinstance(items[0], str | bytes | int | float | np.generic)
+        plain = len({type(item) for item in items}) == 1 and isinstance(
+            items[0], str | bytes | int | float | np.generic
+        )
         labels = np.array(items) if plain else np.fromiter(items, object)
     else:
         raise InputError(f"y must be a list or an array of labels, got a {type(y).__name__}")
@@ -125,9 +127,8 @@ def _as_array(values: Any) -> np.ndarray:
 
 
 def _is_ordered(items: Any) -> bool:
-    return (
-        isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping | Set) and getattr(items, "ndim", 1)
-    )
+    scalar = getattr(items, "ndim", None) == 0
+    return isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping | Set) and not scalar
 
 
 def _is_missing(value: Any) -> bool:

@@ -142,4 +142,4 @@ def _open(source: str, dtype: str | None, device: str) -> Any:
     from recurra import io
     from recurra.training import pick_device
 
-    return io.load(source, dtype=dtype and getattr(torch, dtype), device=pick_device(device))
+    return io.load(source, dtype=getattr(torch, dtype) if dtype else None, device=pick_device(device))

@@ -60,9 +60,9 @@ class LinearForecast(nn.Module):
             guess = batch.drafts.mean(2)
             misses = batch.target - guess
             root = (batch.weight / (1 + misses.abs().nanmean(-1, keepdim=True))).sqrt().nan_to_num()
-            return (self._own_features(batch) * root).flatten(0, 1), ((guess * (1 - X["around"]) + misses.nan_to_num()) * root).flatten(
-                0, 1
-            )
+            return (self._own_features(batch) * root).flatten(0, 1), (
+                (guess * (1 - X["around"]) + misses.nan_to_num()) * root
+            ).flatten(0, 1)
 
         def cross_rows(batch: Batch) -> tuple[Tensor, Tensor]:
             return self._cross_features(batch), ((batch.target - self(batch)) * batch.weight).nan_to_num().flatten(1)

@@ -63,7 +63,9 @@ class Network(nn.Module):
         tokens = torch.cat([self.read_history(self._patches(history)), self.read_draft(self._patches(future))], 2)
         clock = shared(batch.clock[..., past.start :: plan.patch])
         static = batch.static[:, None].expand(-1, channels, -1)
-        setting = torch.cat([(batch.level.clamp(-3, 3) if X["netlevel"] else batch.normal.asinh()), batch.weight.log(), static], -1)[:, :, None]
+        setting = torch.cat(
+            [(batch.level.clamp(-3, 3) if X["netlevel"] else batch.normal.asinh()), batch.weight.log(), static], -1
+        )[:, :, None]
         tokens = tokens + self.read_setting(torch.cat([clock, setting.expand(-1, -1, tokens.shape[2], -1)], -1))
 
         tokens, _ = self.over_time(self.dropout(tokens + self.channel).flatten(0, 1))

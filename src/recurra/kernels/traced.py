@@ -92,9 +92,7 @@ class TracedMap(Traced):
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
 
 
-@cache
-def trace_cell(cell: type[Cell]) -> TracedCell:
-    return TracedCell(cell)
+trace_cell: Callable[[type[Cell]], TracedCell] = cache(TracedCell)
 
 
 @cache

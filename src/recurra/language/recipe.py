@@ -157,7 +157,7 @@ def _shape(recipe: Recipe, vocab_size: int, affordable: Callable[[int], bool]) -
             return {"dim": recipe.dim or 2 * dim, "blocks": recipe.blocks or max(blocks // 2, 1)}
         ratio = recipe.ratio or (ratio if recipe.architecture == "xlstm" else "1:0")
         shape = {"dim": recipe.dim or dim, "blocks": recipe.blocks or blocks, "ratio": ratio}
-        return shape | {"heads": recipe.heads or (1 if ratio == "0:1" and shape["dim"] <= 256 else 4)}
+        return shape | {"heads": recipe.heads or (1 if ratio == "0:1" and (recipe.dim or dim) <= 256 else 4)}
 
     ladder = SHAPES
     if recipe.dim:  # Take the depth and the kind of block that go with that width.

@@ -78,7 +78,7 @@ def train(
         if finished:
             say(f"The run in {space.folder} has finished already.")
             return model_from_saved(storage.read(space.folder, "LanguageModel"))
-        source = {"text": _checksum(documents), "held_out": held_out, "model": model is not None}
+        source: dict[str, Any] = {"text": _checksum(documents), "held_out": held_out, "model": model is not None}
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             source["tokenizer"] = str(tokenizer)
         if not resumable and hardware.rank() == 0:

@@ -106,7 +106,7 @@ class StepModule(nn.Module):
         tensors = {name: as_tensor(value) for name, value in weights.items()}
         first = tensors[expected[0]] * 1.0
         check_shape(expected[0], first, ("in", "hidden"))
-        cell = cls(*first.shape, bias=bias, device=first.device, dtype=first.dtype, **options)  # type: ignore[arg-type, call-arg]
+        cell = cls(*first.shape, bias=bias, device=first.device, dtype=first.dtype, **options)  # type: ignore[misc]
         with torch.no_grad():
             for name, block in cell._row_views().items():
                 value = tensors[name].to(block)
@@ -120,7 +120,7 @@ class StepModule(nn.Module):
         return {name: view.clone(memory_format=torch.contiguous_format) for name, view in self._row_views().items()}
 
     def _row_views(self) -> dict[str, Tensor]:
-        views = {}
+        views: dict[str, Tensor] = {}
         for key in self._shapes:
             blocks = getattr(self, key).detach().split(self.hidden_size)
             views |= {name: block.t() for name, block in zip(self._ROW_NAMES[key], blocks, strict=True)}

@@ -99,7 +99,7 @@ class Recurrent(Stack):
         return [*super()._options(), "num_heads", "gradient_clip"]
 
     def _state_shapes(self) -> list[tuple[int, ...]]:
-        return [(self.proj_size or self.hidden_size,)] + [(self.hidden_size,)] * (len(self._traced.initial) - 1)
+        return [(self.proj_size or self.hidden_size,), *[(self.hidden_size,)] * (len(self._traced.initial) - 1)]
 
     def _run(
         self, index: int, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None

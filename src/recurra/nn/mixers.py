@@ -23,7 +23,7 @@ class ConvolvedState(NamedTuple):
     history: Tensor
 
 
-def _unpack(state: Any) -> tuple[Any, Any]:
+def _unpack(state: Any) -> Sequence[Any]:
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(f"this block's state must hold (cell, history), got {describe(state)}")
     return (None, None) if state is None else state
@@ -36,7 +36,8 @@ def _no_history(x: Tensor) -> Tensor:
 def _gate_map(input_size: int, input_bias: Tensor, forget_gate: str) -> Linear:
     """The map to each head's input gate, then to each head's forget gate."""
     gates = normal_linear(input_size, 2 * len(input_bias), True, 0.0)
-    gates.bias.data.copy_(torch.cat([input_bias, forget_bias(len(input_bias), forget_gate)]))
+    halves = gates.bias.data.view(2, -1)
+    halves[0], halves[1] = input_bias, forget_bias(len(input_bias), forget_gate)
     return gates
 
 

@@ -62,7 +62,7 @@ class Stepper:
             if self._tokens:
                 self._input = weight.new_zeros(self.batch_size, dtype=torch.int64)
             else:
-                self._input = weight.new_zeros(self.batch_size, self.module.input_size, dtype=self._compute_dtype)  # type: ignore[arg-type]
+                self._input = weight.new_zeros(self.batch_size, self.module.input_size, dtype=self._compute_dtype)
             self._shape, self._initial = self._input.shape, self._initial_state()
             previous, self._state = self._state, map_state(torch.clone, self._initial)
             self._step = replayed(self._advance, self._input, state_tensors(self._state), self._is_recordable())

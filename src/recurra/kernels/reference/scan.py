@@ -28,7 +28,7 @@ class _ClipGradient(torch.autograd.Function):
         return gradient.clamp(-ctx.limit, ctx.limit), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return tangent
 
 
