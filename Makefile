@@ -10,7 +10,8 @@ demo: .venv-demo/ready
 # Two processes of one thread each; tests of threading set their own count.
 test: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2
-	OMP_NUM_THREADS=1 RECURRA_TEST_BACKENDS=triton .venv/bin/pytest -q -n 2 -p tests.gpu.interpreter tests/contract
+	OMP_NUM_THREADS=1 RECURRA_TEST_BACKENDS=triton .venv/bin/pytest -q -n 2 -p tests.gpu.interpreter \
+		tests/contract tests/gpu --ignore tests/gpu/test_compilation.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -105,14 +105,21 @@ def test_a_wrong_gradient_is_caught(monkeypatch):
     assert_falls_back("gradient 3 differs", recurra.RNN(3, 4), [torch.randn(2, 1, 3)])
 
 
-def test_rounding_that_the_user_has_allowed_is_no_fault(monkeypatch):
+@pytest.fixture
+def tf32_allowed():
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    yield
+    settings.fp32_precision = before
+
+
+def test_rounding_that_the_user_has_allowed_is_no_fault(monkeypatch, tf32_allowed):
     linear = torch.nn.functional.linear
 
-    def rounded(x, weight):
-        return linear(x.half().float(), weight) if x.dtype == torch.float32 else linear(x, weight)
+    def rounded(x, *weights):
+        return linear(x.half().float() if x.dtype == torch.float32 else x, *weights)
 
     monkeypatch.setattr(torch.nn.functional, "linear", rounded)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     recurra.RNN(3, 4)(torch.randn(2, 1, 3))
     assert list(gpu_route._obstacles.values()) == [None]
 

@@ -36,8 +36,8 @@ def padding(batch, steps):
 def test_each_plan_of_the_scan(cell, width, heads, dtype):
     options = {"batch_first": True, "bidirectional": True, "num_heads": heads, "gradient_clip": 0.2, "dtype": dtype}
     layer = recurra.Recurrent(cell, 3, width * heads, **options)
-    batch = 17 if width < 100 else 3
-    assert_agrees(layer, [torch.randn(batch, 4, 3, dtype=dtype)], **padding(batch, 4))
+    batch, steps = (17, 4) if width < 100 else (2, 2)  # The interpreter takes seconds for each step of a wide head.
+    assert_agrees(layer, [torch.randn(batch, steps, 3, dtype=dtype)], **padding(batch, steps))
 
 
 def test_rounding_does_not_cross_relus_corner():

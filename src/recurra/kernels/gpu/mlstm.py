@@ -159,6 +159,7 @@ def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[
     sound, otherwise = status == mlstm_gates.SOUND.value, torch.where(status == mlstm_gates.PADDING.value, 0, nan)
     d_log_f = call.by_token(d_log_f)
     d_f = d_log_f if call.exp_forget else d_log_f * torch.sigmoid(-call.f)
-    # The first m enters only through its sum with the first log forget gate.
-    d_i, d_f, d_log_f = (torch.where(sound, x, otherwise) for x in (call.by_token(d_i + d_write), d_f, d_log_f))
-    return [d_q, d_k, d_v, d_i, d_f, None, None, *d_first, d_log_f[:, 0]][: len(needed)]
+    d_i, d_f = (torch.where(sound, x, otherwise) for x in (call.by_token(d_i + d_write), d_f))
+    # The first m enters only through its sum with the first log forget gate, even in a row that is all padding.
+    d_m = torch.where(sound[:, 0], d_log_f[:, 0], d_log_f[:, 0] + otherwise[:, 0])
+    return [d_q, d_k, d_v, d_i, d_f, None, None, *d_first, d_m][: len(needed)]

@@ -42,7 +42,9 @@ def mlstm(
         form = recurrent if steps == 1 else chunked
         h, *final = form(*inputs, sequences.real_resets(resets, lengths), c, n, m)
         if lengths is not None:
-            final = [choose(lengths > 0, *pair) for pair in zip(final, (c, n, m), strict=True)]
+            keep = torch.exp(m - m.detach())[..., None]  # 1, through which a row of no steps gives m its gradient.
+            unchanged = keep[..., None] * c, keep * n, m.detach()
+            final = [choose(lengths > 0, *pair) for pair in zip(final, unchanged, strict=True)]
     return fill_padding(h, lengths).to(q.dtype), *final
 
 
