@@ -129,7 +129,7 @@ def translations(folder, lines, beams):
 
 
 @app.command()
-def train(data: Path, model: Path, steps: int = 4000, source: str = "de", target: str = "en", seed: int = 0):
+def train(data: Path, model: Path, steps: int = 2500, source: str = "de", target: str = "en", seed: int = 0):
     """Train on the folder DATA, and save into MODEL the weights that validate best."""
     tokenizers = {language: train_tokenizer(read_lines(data, "train", language)) for language in (source, target)}
     model.mkdir(parents=True, exist_ok=True)

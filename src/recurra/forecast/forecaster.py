@@ -101,7 +101,7 @@ class Forecaster:
         settings = training_settings(panel, self.steps, self.minutes, self.seed, self.device)
         self._say(_describe(panel, schema, model.plan))
         report = model.fit(panel, until, settings, self.progress)
-        model.catch_up(panel, until, settings)
+        model.fit_closed_form(panel, panel.ends)  # The held-out rows have done their work, and are the most recent.
         self.report, self._fitted = report, (schema, model, schema.columns_of(frame))
         self._say(str(report))
         return self

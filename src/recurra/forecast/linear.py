@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recurra.forecast.plan import Plan, X
+from recurra.forecast.plan import Plan
 from recurra.forecast.windows import Batch, Windows
 from recurra.ops import linear
 
@@ -36,7 +36,7 @@ class LinearForecast(nn.Module):
         self.register_buffer("error", torch.ones(plan.horizon))  # The mean absolute error at each lead.
 
     def forward(self, batch: Batch) -> Tensor:
-        forecast = linear(self._own_features(batch), self.own) + X["around"] * batch.drafts.mean(2)
+        forecast = linear(self._own_features(batch), self.own)
         if self.lags:
             forecast = forecast + linear(self._cross_features(batch), self.cross).view_as(forecast) / batch.weight
         return forecast
@@ -60,9 +60,8 @@ class LinearForecast(nn.Module):
             guess = batch.drafts.mean(2)
             misses = batch.target - guess
             root = (batch.weight / (1 + misses.abs().nanmean(-1, keepdim=True))).sqrt().nan_to_num()
-            return (self._own_features(batch) * root).flatten(0, 1), (
-                (guess * (1 - X["around"]) + misses.nan_to_num()) * root
-            ).flatten(0, 1)
+            features, targets = self._own_features(batch) * root, (guess + misses.nan_to_num()) * root
+            return features.flatten(0, 1), targets.flatten(0, 1)
 
         def cross_rows(batch: Batch) -> tuple[Tensor, Tensor]:
             return self._cross_features(batch), ((batch.target - self(batch)) * batch.weight).nan_to_num().flatten(1)
@@ -82,14 +81,12 @@ class LinearForecast(nn.Module):
 
     def _own_features(self, batch: Batch) -> Tensor:
         """The history, then what allows a return to the mean, a steady drift and a drift that grows with the swings."""
-        extras = [batch.normal * X["level"], 1 / batch.weight, torch.ones_like(batch.scale)]
+        extras = [batch.normal, 1 / batch.weight, torch.ones_like(batch.scale)]
         return torch.cat([batch.history[..., -self.plan.lookback :], *extras], -1)
 
     def _cross_features(self, batch: Batch) -> Tensor:
-        recent = slice(-self.lags, None)
-        return torch.cat([batch.history[..., recent] * batch.weight, batch.past[..., recent].nan_to_num()], 1).flatten(
-            1
-        )
+        history, past = batch.history[..., -self.lags :], batch.past[..., -self.lags :]
+        return torch.cat([history * batch.weight, past.nan_to_num()], 1).flatten(1)
 
     def _priors(self) -> list[Tensor]:
         """How large each weight is expected to be. The choices differ in how fast that falls with the lag."""

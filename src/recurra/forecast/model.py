@@ -1,7 +1,7 @@
 """Fitting and forecasting on arrays: the linear part, then the xLSTM, then the blend and its bands."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from recurra.errors import InputError
 from recurra.forecast.blend import MEMBERS, Blend, Members
 from recurra.forecast.network import Network, quantile_loss
 from recurra.forecast.panel import Panel
-from recurra.forecast.plan import Plan, X
+from recurra.forecast.plan import Plan
 from recurra.forecast.traits import Traits, mean_change
 from recurra.forecast.windows import Batch, Windows
 
@@ -77,21 +77,9 @@ class Model:
             return quantile_loss(network, Batch(*(part.to(network.channel.device) for part in stopping)))
 
         batches = _batches(windows, origins, until, settings.seed)
-        history = training.fit(self.network, batches, quantile_loss, settings, validate=validate, progress=progress)
+        training.fit(self.network, batches, quantile_loss, settings, validate=validate, progress=progress)
         self.network.cpu()
-        self.useful_steps = history.best_step
         return self._fit_blend(windows, held)
-
-    def catch_up(self, panel: Panel, until: np.ndarray, settings: training.Settings) -> None:
-        """Learn from the held-out rows too, now that they have done their work: they are the most recent."""
-        windows = self.fit_closed_form(panel, panel.ends)
-        if steps := int(self.useful_steps * X["refit"]):
-            origins = windows.training_origins(panel.ends, self.plan.context // 2)
-            new = origins[origins + self.plan.horizon > until[panel.series[origins]]]
-            origins = np.r_[origins, np.resize(new, int(len(origins) * X["recent"]))]
-            brief = replace(settings, steps=steps, minutes=None, learning_rate=settings.learning_rate / 2, warmup=0.1)
-            training.fit(self.network, _batches(windows, origins, panel.ends, settings.seed + 1), quantile_loss, brief)
-            self.network.cpu()
 
     def fit_closed_form(self, panel: Panel, until: np.ndarray) -> Windows:
         """Estimate the traits and solve the linear part, from the rows before `until`."""
@@ -146,7 +134,7 @@ class Model:
 
 
 def _batches(windows: Windows, origins: np.ndarray, until: np.ndarray, seed: int) -> Iterator[Batch]:
-    random, size = np.random.default_rng(seed), max(4, X["batch"] // windows.values.shape[1])
+    random, size = np.random.default_rng(seed), max(4, BATCH // windows.values.shape[1])
     while True:
         yield windows.batch(random.choice(origins, size), until)
 

@@ -5,11 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recurra.forecast.linear import LinearForecast
-from recurra.forecast.plan import Plan, X
+from recurra.forecast.plan import Plan
 from recurra.forecast.windows import Batch
 from recurra.nn import Dropout, Linear, xLSTM
 
 STEP_WIDTH = 4  # Numbers that a token hands to each of its steps.
+DECODER_WIDTH = 32
 ADJUSTMENTS = 5
 
 
@@ -33,10 +34,10 @@ class Network(nn.Module):
         self.channel = nn.Parameter(torch.zeros(channels, 1, width))
         self.over_channels = _stack(width, 1, bidirectional=True) if channels > 1 else None
         self.to_steps = Linear(width, patch * STEP_WIDTH)
-        self.to_patch = Linear(width, X["step"])
-        self.hidden = Linear(STEP_WIDTH + ahead + clock, X["step"])
-        self.decide = Linear(X["step"], ADJUSTMENTS + 3)
-        self.dropout = Dropout(X["dropout"])
+        self.to_patch = Linear(width, DECODER_WIDTH)
+        self.hidden = Linear(STEP_WIDTH + ahead + clock, DECODER_WIDTH)
+        self.decide = Linear(DECODER_WIDTH, ADJUSTMENTS + 3)
+        self.dropout = Dropout(0.1)
         nn.init.zeros_(self.decide.weight)
         nn.init.zeros_(self.decide.bias)
 
@@ -63,9 +64,7 @@ class Network(nn.Module):
         tokens = torch.cat([self.read_history(self._patches(history)), self.read_draft(self._patches(future))], 2)
         clock = shared(batch.clock[..., past.start :: plan.patch])
         static = batch.static[:, None].expand(-1, channels, -1)
-        setting = torch.cat(
-            [(batch.level.clamp(-3, 3) if X["netlevel"] else batch.normal.asinh()), batch.weight.log(), static], -1
-        )[:, :, None]
+        setting = torch.cat([batch.normal.asinh(), batch.weight.log(), static], -1)[:, :, None]
         tokens = tokens + self.read_setting(torch.cat([clock, setting.expand(-1, -1, tokens.shape[2], -1)], -1))
 
         tokens, _ = self.over_time(self.dropout(tokens + self.channel).flatten(0, 1))
@@ -99,6 +98,4 @@ def quantile_loss(network: Network, batch: Batch) -> Tensor:
 
 
 def _stack(width: int, blocks: int, bidirectional: bool = False) -> xLSTM:
-    return xLSTM(
-        width, blocks, slstm_at=range(blocks) if X["slstm"] else (), conv_width=X["conv"], bidirectional=bidirectional
-    )
+    return xLSTM(width, blocks, slstm_at=range(blocks), conv_width=0, bidirectional=bidirectional)

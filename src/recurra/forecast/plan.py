@@ -11,7 +11,6 @@ from recurra.forecast.panel import Panel
 from recurra.forecast.timeline import Timeline
 from recurra.training import Settings
 
-X = dict(around=0, slow=10, recent=0.3, level=1, dropout=0.1, steps=1, lr=2e-3, opt="adamw", refit=0, netlevel=0, wd=0.1, batch=64, slstm=1, conv=0, width=1, tokens=16, step=32, drafts=0)
 MIN_VALUES = 10
 MAX_TOKENS = 16  # Patches of history that the network reads.
 
@@ -56,10 +55,10 @@ def make_plan(
         lookback = max(2, min(max(8 * horizon, 4 * max(cycles, default=season), 200), 720, room))
     patch = season if 4 <= season <= 32 else 16
     patch = min(patch, max(1, lookback // 3)) * -(-horizon // (8 * patch))
-    context = min(X["tokens"], -(-lookback // patch)) * patch
+    context = min(MAX_TOKENS, -(-lookback // patch)) * patch
     width, blocks = (32, 1) if values < 3000 else (64, 1) if values < 100_000 else (96, 2)
     calendar = Calendar.infer(timeline, cycles, int(lengths.max()))
-    return Plan(horizon, season, calendar, lookback, context, patch, int(width * X["width"]), blocks)
+    return Plan(horizon, season, calendar, lookback, context, patch, width, blocks)
 
 
 def first_held_out(panel: Panel, horizon: int) -> np.ndarray:
@@ -76,11 +75,10 @@ def first_held_out(panel: Panel, horizon: int) -> np.ndarray:
 def training_settings(panel: Panel, steps: int | None, minutes: float | None, seed: int, device: str) -> Settings:
     """More observed values earn more steps."""
     if steps is None and minutes is None:
-        steps = int(X["steps"] * np.clip(4 * np.isfinite(panel.targets).sum() ** 0.5, 60, 2500))
+        steps = int(np.clip(4 * np.isfinite(panel.targets).sum() ** 0.5, 60, 2500))
     return Settings(
         steps=steps,
         minutes=minutes,
-        learning_rate=X["lr"], optimizer=X["opt"], weight_decay=X["wd"],
         average=0.1,
         validations=8,
         patience=4,

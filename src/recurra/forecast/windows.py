@@ -9,7 +9,9 @@ from torch import Tensor
 
 from recurra.forecast import smoothing, traits
 from recurra.forecast.panel import Panel
-from recurra.forecast.plan import Plan, X
+from recurra.forecast.plan import Plan
+
+NORMAL_LOOKBACKS = 10  # The span of the mean that a series may return to.
 
 
 class Batch(NamedTuple):
@@ -99,7 +101,7 @@ class Windows:
         lag, change = min(plan.season, length - 1), torch.from_numpy(self.traits.change[series]).float()[..., None]
         near = values[..., length - min(length, max(plan.context // 2, 2 * lag, 2)) : length]
         scale = torch.lerp((near[..., lag:] - near[..., :-lag]).abs().mean(-1, keepdim=True), change, 0.5)
-        first = np.maximum(origins - X["slow"] * plan.lookback, panel.starts[series])
+        first = np.maximum(origins - NORMAL_LOOKBACKS * plan.lookback, panel.starts[series])
         normal = (self.sums[origins] - self.sums[first]) / (origins - first)[:, None]
         values = (values - level) / scale
         return Batch(
