@@ -2,6 +2,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
+# Most installed modules are never imported, so bytecode is written on first use and not by pip.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench gpu-check
 
 demo: .venv-demo/ready
