@@ -19,8 +19,8 @@ from recurra.errors import InputError
 from recurra.language import log_likelihoods
 
 VOCABULARY, DIM, BLOCKS = 2048, 96, 4
-STEPS, PILOT_STEPS = 1000, 150
-RATES = (2e-2, 1e-2, 5e-3)
+STEPS, PILOT_STEPS = 600, 80
+RATES = (2e-2, 7e-3)
 COUNTS = (0, 300, 1000, 10_000, math.inf)  # Of a token in the training text.
 LONGEST, LONG_ROWS = 64 * CONTEXT, 32
 

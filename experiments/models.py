@@ -87,7 +87,7 @@ def _build(name: str, dim: int, blocks: int, heads: int, width: int, **xlstm_opt
         return Peer("llama", **shape, num_attention_heads=heads, initializer_range=_small_deviation(dim))
     if name == "RWKV":
         return Peer("rwkv", **shape, rescale_every=0)
-    return Peer("mamba", hidden_size=dim, num_hidden_layers=blocks, use_mambapy=True)  # Its own widths match.
+    return Peer("mamba", hidden_size=dim, num_hidden_layers=blocks)  # Its own widths match.
 
 
 @cache

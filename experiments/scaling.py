@@ -13,7 +13,7 @@ from experiments.models import MODELS, backbone, count_weights, token_model
 from experiments.study import COLOURS, Study
 
 DIMS, BLOCKS = (16, 32, 64, 128), 4
-STEPS = 600
+STEPS = 400
 RATES = (4e-2, 2e-2, 1e-2)  # For the smallest size.
 
 
