@@ -105,6 +105,14 @@ def test_thousands_are_told_from_decimals(read):
     check(read(doubtful, decimal="."), values=counts / 1000 + 1)
 
 
+def test_one_column_shows_the_thousands_mark_of_the_others(read):
+    counts = np.arange(90) * 37 + 100
+    small, large = ([f"{n:,}".replace(",", ".") for n in column] for column in (counts, counts + 1000))
+    assert read(table("d,a,b", DAYS.date, small, large))["b"].tolist() == list(counts + 1000)
+    with pytest.raises(InputError, match="--decimal"):
+        read(table("d,a,b", DAYS.date, small, VALUES))
+
+
 @pytest.mark.parametrize(
     ("times", "layout"),
     [

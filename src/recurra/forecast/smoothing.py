@@ -11,11 +11,13 @@ TUNING_ROWS = 3000
 LEVEL_RATES = (0.02, 0.05, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8, 0.9, 1.0)
 TRENDS = ((0.0, 0.9), (0.02, 0.98), (0.06, 0.98), (0.15, 0.95), (0.3, 0.85), (0.6, 0.8))  # Rate and damping.
 SEASON_RATES = (0.0, 0.08, 0.2, 0.45)
-PARAMETERS = 5  # The rates of level, trend and season, the damping, and the drift.
 
 
 def tune(y: np.ndarray, season: int, horizon: int) -> np.ndarray:
-    """The (2, PARAMETERS) settings of a damped-trend smoother and of the theta method, which has half the drift."""
+    """The (2, 5) settings of a damped-trend smoother and of the theta method, which has half the drift.
+
+    Settings are the rates of level, trend and season, the damping, and the drift.
+    """
     y = y[-TUNING_ROWS:]
     seen = np.flatnonzero(np.isfinite(y))
     drift = np.polyfit(seen, y[seen], 1)[0] / 2 if len(seen) > 3 else 0.0
@@ -27,7 +29,7 @@ def tune(y: np.ndarray, season: int, horizon: int) -> np.ndarray:
 
 
 def extrapolate(recent: np.ndarray, settings: np.ndarray, horizon: int) -> np.ndarray:
-    """Forecasts (..., horizon) from the states of the last season (..., season, 3) and settings (..., PARAMETERS)."""
+    """Forecasts (..., horizon) from the states of the last season (..., season, 3) and settings (..., 5)."""
     lead = np.arange(1, horizon + 1, dtype=recent.dtype)
     level, trend, damping, drift = recent[..., -1, :1], recent[..., -1, 1:2], settings[..., 3:4], settings[..., 4:]
     seasonal = recent[..., np.arange(horizon) % recent.shape[-2], 2]

@@ -1,7 +1,5 @@
 """Numbers as people write them: with either decimal mark, thousands marks, currencies and units."""
 
-import re
-
 import numpy as np
 import pandas as pd
 
@@ -42,11 +40,11 @@ def parse_numbers(table: pd.DataFrame, decimal: str | None, usual_decimal: str |
         name: [mark for mark, pattern in SPELLINGS.items() if digits.str.fullmatch(pattern).all()]
         for name, (digits, _) in split.items()
     }
-    proven = {marks[0] for marks in fits.values() if len(marks) == 1}
+    shown = {mark for name, (digits, _) in split.items() if (mark := _shown_mark(digits, fits[name]))}
+    assumed = usual_decimal if not shown else min(shown) if len(shown) == 1 else None
     numbers, used = {name: table[name] for name in table}, "."
     for name, (digits, negative) in split.items():
-        mark = decimal or (fits[name][0] if len(fits[name]) == 1 else next(iter(proven)) if len(proven) == 1 else None)
-        mark = mark or _likely_mark(digits, fits[name], usual_decimal)
+        mark = decimal or _mark_of(digits, fits[name], assumed)
         if not (valid := digits.str.fullmatch(SPELLINGS[mark])).all():
             raise _bad_cell(table[name], valid.idxmin(), f"is no number with the decimal mark {mark!r} (--decimal)")
         plain = digits.str.replace("[,' ]" if mark == "." else "[.' ]", "", regex=True).str.replace(",", ".")
@@ -84,23 +82,24 @@ def _split(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     )
 
 
-def _likely_mark(digits: pd.Series, fits: list[str], usual: str | None) -> str:
-    if not fits:  # The caller names the first cell that disagrees with the majority.
-        return max(SPELLINGS, key=lambda mark: digits.str.fullmatch(SPELLINGS[mark]).sum())
-    marked = digits[digits.str.contains("[.,]")]
-    if marked.empty:
-        return "."
-    seen = re.findall("[.,]", marked.iloc[0])[0]
-    bare = digits.drop(marked.index)
-    if len(marked) >= 5 and (bare.str.len() == 3).any():
-        return "," if seen == "." else "."  # 987 beside 1.012: fixed decimals would show on both.
-    if usual is None:
-        raise _bad_cell(
-            digits,
-            marked.index[0],
-            "may have a decimal or a thousands mark; give the decimal one: --decimal . or --decimal ,",
-        )
-    return usual
+def _shown_mark(digits: pd.Series, fits: list[str]) -> str | None:
+    """The decimal mark that a column gives evidence of."""
+    if len(fits) < 2:
+        return fits[0] if fits else None
+    marked = digits.str.contains("[.,]")
+    if marked.sum() >= 5 and (digits[~marked].str.len() == 3).any():
+        return "," if "." in digits[marked].iloc[0] else "."  # 987 beside 1.012: fixed decimals would show on both.
+    return None
+
+
+def _mark_of(digits: pd.Series, fits: list[str], assumed: str | None) -> str:
+    if len(fits) < 2:  # With none, the caller names the first cell that disagrees with the majority.
+        return fits[0] if fits else max(SPELLINGS, key=lambda mark: digits.str.fullmatch(SPELLINGS[mark]).sum())
+    marked = digits.str.contains("[.,]")
+    if assumed is None and marked.any():
+        problem = "may have a decimal or a thousands mark; give the decimal one: --decimal . or --decimal ,"
+        raise _bad_cell(digits, marked.idxmax(), problem)
+    return assumed or "."
 
 
 def _bad_cell(cells: pd.Series, line: int, problem: str) -> InputError:
