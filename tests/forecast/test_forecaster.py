@@ -198,3 +198,10 @@ def test_history_of_another_frequency_is_refused(fitted):
     for other, message in ((frame[::7], "further apart"), (frame.assign(ds=range(200)), "unlike the times")):
         with pytest.raises(InputError, match=message):
             fitted.predict(other)
+
+
+def test_a_sensor_that_died_long_ago_does_not_drift_off_its_scale():
+    steps, noise = np.arange(3000), np.random.default_rng(0).normal(0, 0.1, (2, 3000))
+    frame = pd.DataFrame({"ds": steps, "alive": noise[0], "dead": np.where(steps < 200, steps / 20 + noise[1], np.nan)})
+    forecast = Forecaster(5, steps=5).fit(frame).predict()
+    assert forecast.query("unique_id == 'dead'")["forecast"].between(5, 15).all()

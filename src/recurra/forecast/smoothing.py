@@ -46,7 +46,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
 @_compiled
 def smooth(y: np.ndarray, season: int, settings: np.ndarray, states: np.ndarray) -> None:
     """Write the level, trend and seasonal term after each step into `states` (T, 3)."""
-    level, trend = 0.0, 0.0
+    level, trend, blanks = 0.0, 0.0, 0
     for t in range(len(y)):
         if not np.isnan(y[t]):
             level = y[t]
@@ -54,8 +54,9 @@ def smooth(y: np.ndarray, season: int, settings: np.ndarray, states: np.ndarray)
     for t in range(len(y)):
         seasonal = states[t - season, 2] if t >= season else 0.0
         trend *= settings[3]
-        level += trend + settings[4]
-        error = 0.0 if np.isnan(y[t]) else y[t] - level - seasonal
+        blanks = blanks + 1 if np.isnan(y[t]) else 0
+        level += trend + (settings[4] if blanks <= season else 0.0)  # Over a long gap, a drift would run off the scale.
+        error = 0.0 if blanks else y[t] - level - seasonal
         level += settings[0] * error
         trend += settings[1] * error
         states[t, 0], states[t, 1], states[t, 2] = level, trend, seasonal + settings[2] * error
