@@ -30,7 +30,7 @@ _DEPTH = 512  # Terms of a sum that are added in one pass.
 _PACKED = 1 << 16  # Elements of a packed block: it stays in the second-level cache.
 _ROWS = 4 * TILE_ROWS  # Rows of the left operand that stay in the first-level cache.
 _MANY_ROWS = 256  # Rows that pay for a thread to pack all the weights for itself.
-_OUTER_ROWS, _OUTER_BLOCK = 128, 256
+_OUTER_ROWS, _OUTER_BLOCK = 96, 256
 
 
 @inlined

@@ -20,7 +20,7 @@ from recurra.kernels.cpu.simd.vectors import Array, inlined, lanewise, load, sto
 from recurra.kernels.cpu.tensors import as_rows, like, summed
 
 _WORK = 128  # What an element costs, in multiplications of a matrix product.
-_ROWS = 6  # Rows that stay in the first-level cache between the maps and the gates.
+_ROWS = 12  # Rows that stay in the cache between the maps and the gates.
 
 
 def _spread(index: int) -> Any:

@@ -55,6 +55,8 @@ def empty(*shape: int, swapped: bool = False) -> Tensor:
     count = math.prod(shape)
     if count < _SMALL and not swapped:
         tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
+    elif count < _SMALL:
+        tensor = torch.empty_permuted(shape, (1, 0, *range(2, len(shape))), dtype=torch.float32, device=_CPU)
     else:
         step = 1 << max(count.bit_length() - 3, 4)  # Four sizes to an octave.
         size = 4 * step * -(-count // step)

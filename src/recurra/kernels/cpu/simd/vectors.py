@@ -161,12 +161,6 @@ def scale(out: Array, row: Array, factor: float) -> None:
 
 
 @inlined
-def add_scaled(out: Array, row: Array, factor: float) -> None:
-    for j in vectors(out):
-        store(out, j, load(out, j) + load(row, j) * factor)
-
-
-@inlined
 def products(left: Array, right: Array) -> Any:
     """A vector whose `total` is the dot product of two rows."""
     result = splat(0)
