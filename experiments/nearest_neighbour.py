@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +10,16 @@ from torch import Tensor, nn
 from experiments.models import backbone
 from experiments.study import Job, Study, command_line, draw_bars
 
-LENGTH, ROWS = 64, 16
+LENGTH, STEP_TOKENS = 64, 1024
 STEPS = 1500
-RATES = (1e-2, 3e-3)
+RATES = (2e-2, 7e-3)
 
 Searches = tuple[Tensor, Tensor]
 
 
-def searches(rows: int) -> Searches:
+def searches(rows: int, length: int = LENGTH) -> Searches:
     """Unit vectors with their values (B, T, 3), of which the first is the key, and the answers after it (B, T − 1)."""
-    vectors, values = nn.functional.normalize(torch.randn(rows, LENGTH, 2), dim=2), torch.rand(rows, LENGTH)
+    vectors, values = nn.functional.normalize(torch.randn(rows, length, 2), dim=2), torch.rand(rows, length)
     nearest = (vectors[:, 1:] * vectors[:, :1]).sum(2).cummax(1).indices
     return torch.cat([vectors, values[..., None]], 2), values[:, 1:].gather(1, nearest)
 
@@ -37,8 +38,10 @@ def squared_error(model: Searcher, batch: Searches) -> Tensor:
 
 
 def batches() -> Iterator[Searches]:
-    while True:
-        yield searches(ROWS)
+    """Short searches first: given only long ones, every model settles for the mean value."""
+    for step in count():
+        length = int(torch.randint(4, min(6 + step // 10, LENGTH) + 1, ()))
+        yield searches(STEP_TOKENS // length, length)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

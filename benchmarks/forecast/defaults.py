@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from peers import PEERS
+from peers import peers_of
 from series import Case, cases
 
 from recurra.forecast import Forecaster
@@ -28,11 +28,11 @@ def score(case: Case, split: str, cache: Path) -> dict[str, float]:
     def error(forecast: np.ndarray) -> float:
         return np.nanmean(abs(forecast.reshape(truth.shape) - truth))
 
-    row = {name: error(point) / error(np.load(cache / f"{case.name}.{split}.{name}.npy")) for name in PEERS}
+    row = {name: error(point) / error(np.load(cache / f"{case.name}.{split}.{name}.npy")) for name in peers_of(case)}
     linear, network = (error(members.forecasts[MEMBERS.index(name)]) for name in ("linear", "xLSTM"))
     inside = ((low[:, 0] <= truth) & (truth <= high[:, 0]))[np.isfinite(truth)].mean()
     ablation = {"xLSTM/linear": network / linear, "blend/linear": error(point) / linear}
-    return row | {"best peer": max(row.values())} | ablation | {"coverage": inside, "seconds": seconds}
+    return row | ablation | {"coverage": inside, "seconds": seconds}
 
 
 def main() -> None:

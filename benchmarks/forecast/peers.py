@@ -18,6 +18,11 @@ from series import Case, cases
 PEERS = ["SeasonalNaive", "AutoETS", "AutoTheta", "NHITS"]
 
 
+def peers_of(case: Case) -> list[str]:
+    """NHITS takes most of a minute for a series, which is too long for the many from the competitions."""
+    return [name for name in PEERS if (name, case.group) != ("NHITS", "competition")]
+
+
 def histories(case: Case, split: str) -> list[pd.DataFrame]:
     parts = [case.frame.iloc[:origin] for origin in case.origins(split)]
     return [part.assign(y=part["y"].interpolate(limit_direction="both")) for part in parts]
@@ -64,7 +69,7 @@ def main() -> None:
     for case in cases(args.data):
         for name in args.models:
             file = args.cache / f"{case.name}.{args.split}.{name}.npy"
-            if not file.exists() and (name, case.group) != ("NHITS", "competition"):
+            if not file.exists() and name in peers_of(case):
                 start = time.process_time()
                 forecast = (
                     nhits(case, args.split, args.windows) if name == "NHITS" else statistical(name, case, args.split)
