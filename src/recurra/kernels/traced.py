@@ -92,7 +92,9 @@ class TracedMap(Traced):
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
 
 
-trace_cell: Callable[[type[Cell]], TracedCell] = cache(TracedCell)
+@cache
+def trace_cell(cell: type[Cell]) -> TracedCell:
+    return TracedCell(cell)
 
 
 @cache

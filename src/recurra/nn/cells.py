@@ -38,7 +38,7 @@ class StepModule(nn.Module):
         super().__init__()
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
-        self.cell, self._traced = cell, trace_cell(cell)
+        self.cell, self._traced = cell, trace_cell(cell)  # type: ignore[arg-type]
         rows = cell.input_terms * hidden_size
         shapes = dict(zip(_PARAMETERS, [(rows, input_size), (rows, hidden_size), (rows,), (rows,)], strict=True))
         self._shapes = {name: shapes[name] for name in self._ROW_NAMES if bias or name.startswith("weight")}

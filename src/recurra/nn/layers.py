@@ -51,7 +51,7 @@ class Recurrent(Stack):
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size)
         check_heads("hidden_size", hidden_size, num_heads)
-        self._traced, self.cell, self.State = trace_cell(cell), cell, cell.State
+        self._traced, self.cell, self.State = trace_cell(cell), cell, cell.State  # type: ignore[arg-type]
         self.num_heads, self.gradient_clip = num_heads, check_clip(gradient_clip)
         if proj_size and (num_heads > 1 or self._traced.reads_output):
             raise ValueError("proj_size needs one head, and a cell whose update does not read its own output")

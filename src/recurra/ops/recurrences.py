@@ -21,7 +21,7 @@ from recurra.ops.checks import (
 from recurra.ops.operation import Operation
 
 FORGET_GATES = tuple(cells.SLSTM)
-SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}
+SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}  # type: ignore[arg-type]
 
 
 class sLSTMState(NamedTuple):
