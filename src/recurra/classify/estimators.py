@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -49,6 +49,9 @@ class SequenceEstimator:
     device: str = "auto"
     verbose: bool = False
 
+    if TYPE_CHECKING:  # Set by `fit`, and no argument.
+        held_out_score_: float
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -87,8 +90,7 @@ class SequenceEstimator:
             with torch.random.fork_rng(devices=[]):
                 self.ensemble_ = Ensemble(Plan(**saved.config["plan"])).eval()
             self.ensemble_.load_state_dict(saved.tensors)
-            self.channel_names_: list[str] | None = saved.config["channel_names"]
-            self.held_out_score_: float = saved.config["held_out_score"]
+            self.channel_names_, self.held_out_score_ = saved.config["channel_names"], saved.config["held_out_score"]
             self._restore_targets(**saved.config["targets"])
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the saved {saved.kind} is damaged: {error!r}") from error

@@ -130,7 +130,8 @@ class Model:
         error, seasonal, latest = (float((abs(x - truth) / scale)[known].mean()) for x in (point, *rivals))
         coverage = float(((low <= truth) & (truth <= high))[known].mean())
         weights = dict(zip(MEMBERS, self.blend.weights.tolist(), strict=True))
-        if np.array_equal(*(members.forecasts[MEMBERS.index(name)] for name in ("linear", "xLSTM")), equal_nan=True):
+        linear, network = (members.forecasts[MEMBERS.index(name)] for name in ("linear", "xLSTM"))
+        if np.array_equal(linear, network, equal_nan=True):
             weights |= {"linear": weights["linear"] + weights["xLSTM"], "xLSTM": 0.0}  # No training step helped.
         return Report(len(origins), error, seasonal, latest, coverage, scaled, weights)
 

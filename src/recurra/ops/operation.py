@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from recurra.kernels import reference
 from recurra.kernels.recording import recording
+from recurra.kernels.reference.sequences import is_exporting
 from recurra.kernels.traced import REGISTRY, Traced
 from recurra.ops.backends import backend_for, kernels
 from recurra.ops.checks import check_devices
@@ -73,7 +74,7 @@ def needs_plain_pytorch(compiling: bool) -> bool:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     if compiling:
-        return torch.compiler.is_exporting()
+        return is_exporting()
     return torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() > 0 and recording.current is None)
 
 

@@ -40,9 +40,14 @@ def reverse_resets(resets: Tensor | None, lengths: Tensor | None) -> Tensor | No
     return real_resets(torch.cat([torch.zeros_like(resets[:, :1]), reverse(resets, lengths)[:, :-1]], 1), lengths)
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which PyTorch 2.11 takes to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def pin_length(x: Tensor) -> Tensor:
     """`x`. A traced graph is unrolled over its length, so in one this step fails at any other."""
-    if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+    if not (torch.jit.is_tracing() or is_exporting()):
         return x
     return torch.cat([x, x.new_zeros(1, int(x.shape[1]), *x.shape[2:])])[:-1]
 
