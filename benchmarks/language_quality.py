@@ -13,6 +13,7 @@ from torch import nn
 
 import recurra
 from recurra import language
+from recurra.language.recipe import count_weights
 
 # The best of a search over width, rate, decay and dropout for one minute on two cores, on a slice of the training part.
 LSTM_WIDTH, LSTM_DROPOUT = 384, 0.1
@@ -45,7 +46,7 @@ def report(name, minutes, model, texts):
         sum(language.evaluate(model, texts, last=0.1, window=window).values(), language.Score())
         for window in (None, 256)
     )
-    weights = sum(parameter.numel() for parameter in model.parameters())
+    weights = count_weights(model)
     print(
         f"| {name} | {minutes:g} | {weights:,} | {carried.nats_per_byte:.3f} | {windowed.nats_per_byte:.3f} |",
         flush=True,

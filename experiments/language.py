@@ -13,10 +13,11 @@ from torch import Tensor
 
 import recurra
 from experiments.books import CONTEXT, Books, book_command_line, losses, windows
-from experiments.models import LANGUAGE_MODELS, backbone, count_weights, token_model
+from experiments.models import LANGUAGE_MODELS, backbone, token_model
 from experiments.study import COLOURS, Study, Trained, draw_bars
 from recurra.errors import InputError
 from recurra.language import log_likelihoods
+from recurra.language.recipe import count_weights
 
 VOCABULARY, DIM, BLOCKS = 2048, 96, 4
 STEPS, PILOT_STEPS = 600, 80

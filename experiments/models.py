@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 import recurra
+from recurra.language.recipe import count_weights
 
 MODELS = ("xLSTM[0:1]", "xLSTM[1:0]", "xLSTM[1:1]", "LSTM", "Llama")
 LANGUAGE_MODELS = (*MODELS, "Mamba", "RWKV")
@@ -64,10 +65,6 @@ def token_model(vocab_size: int, backbone: nn.Module, *, tie_weights: bool = Fal
     model = recurra.LanguageModel(vocab_size, backbone, tie_weights=tie_weights)
     nn.init.normal_(model.embedding.weight, std=_small_deviation(backbone.input_size))
     return model
-
-
-def count_weights(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _small_deviation(dim: int) -> float:

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 import recurra
 from experiments.books import Books, book_command_line, losses, windows
-from experiments.models import MODELS, backbone, count_weights, token_model
+from experiments.models import MODELS, backbone, token_model
 from experiments.study import COLOURS, Study
+from recurra.language.recipe import count_weights
 
 DIMS, BLOCKS = (16, 32, 64, 128), 4
 STEPS = 400

@@ -7,7 +7,8 @@ from importlib import import_module
 import pandas as pd
 import pytest
 
-from experiments.models import LANGUAGE_MODELS, MODELS, backbone, count_weights
+from experiments.models import LANGUAGE_MODELS, MODELS, backbone
+from recurra.language.recipe import count_weights
 
 
 @pytest.fixture

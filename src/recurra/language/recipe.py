@@ -143,7 +143,7 @@ def plan(options: dict[str, Any], corpus_tokens: int, vocab_size: int, model: La
     return shape | defaults | options
 
 
-def count_weights(model: LanguageModel) -> int:
+def count_weights(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
