@@ -1,10 +1,12 @@
+import errno
 import json
 import os
-import resource
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +35,7 @@ def names(folder):
 
 @contextmanager
 def disk_full_after(size):
+    resource = pytest.importorskip("resource")
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -112,6 +115,114 @@ def test_saves_and_loads_at_the_same_time_see_whole_models(tmp_path):
         assert set(pool.map(save_and_load, range(16))) <= set(range(16))
 
 
+@pytest.mark.parametrize("other_files", [True, False])
+def test_a_load_that_a_save_overtakes_starts_again(tmp_path, monkeypatch, other_files):
+    def save(version):
+        storage.write(
+            tmp_path,
+            "Thing",
+            {"version": version},
+            {"w": torch.tensor(version)},
+            {"side": bytes(version * other_files)},
+        )
+
+    def overtaken(path):
+        monkeypatch.undo()
+        save(2)
+        return storage.open_tensors(path)
+
+    save(1)
+    monkeypatch.setattr(storage, "_POSIX", True)
+    monkeypatch.setattr(storage, "open_tensors", overtaken)
+    saved = storage.read(tmp_path)
+    assert saved.config["version"] == saved.tensors["w"] == 2
+
+
+def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(storage, "FileLock", refuse)
+    save_version(tmp_path, 1)
+    (tmp_path / ".recurra-lock").touch()
+    assert whole_version(tmp_path) == 1
+
+
+@pytest.fixture
+def like_windows(tmp_path, monkeypatch):
+    """No folder can be opened, and nothing that is open can be moved, replaced or deleted."""
+    if not Path("/proc/self/fd").exists():
+        pytest.skip("needs Linux's list of open files")
+    refusals = []
+
+    def open_files():
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(OSError):
+                yield link.readlink()
+
+    def guarded(operation):
+        def run(*paths, **options):
+            for path in map(Path, paths):
+                if path.is_relative_to(tmp_path) and any(file.is_relative_to(path) for file in open_files()):
+                    refusals.append(path)
+                    raise PermissionError(errno.EACCES, "Access is denied")
+            return operation(*paths, **options)
+
+        return run
+
+    for name in ("rename", "replace", "unlink"):
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+    monkeypatch.setattr(storage, "os", SimpleNamespace(**vars(os) | {"open": None}))
+    monkeypatch.setattr(storage, "_POSIX", False)
+    return refusals
+
+
+def test_nothing_is_open_when_it_is_replaced_where_that_is_forbidden(tmp_path, like_windows):
+    def save_and_load(version):
+        save_version(tmp_path, version)
+        return whole_version(tmp_path)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(save_and_load, range(9))) <= set(range(9))
+    with (tmp_path / "model.safetensors").open("rb+") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"x")
+    with pytest.raises(InputError) as held:
+        storage.read(tmp_path)
+    assert "checksum" in str(held.value) and save_and_load(9) == 9
+    with storage.replacing(tmp_path / "out.csv") as scratch:
+        scratch.write_text("new")
+    assert (tmp_path / "out.csv").read_text() == "new" and not like_windows
+
+
+def test_a_change_to_any_byte_of_the_weights_or_a_side_file_is_found(tmp_path):
+    tensors = {"a": torch.randn(3).bfloat16(), "b": torch.tensor(7), "c": torch.tensor([True, False])}
+    storage.write(tmp_path, "Thing", {}, tensors, {"side.bin": b"abc"})
+    for name, size in [("model.safetensors", 16), ("side.bin", 3)]:
+        whole = (tmp_path / name).read_bytes()
+        for index in range(len(whole) - size, len(whole)):
+            (tmp_path / name).write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+            with pytest.raises(InputError, match=f"{name} is damaged"):
+                storage.read(tmp_path, dtype=torch.float16)
+        (tmp_path / name).write_bytes(whole)
+
+
+def test_a_users_file_in_the_staging_folder_is_not_deleted(tmp_path):
+    mine = tmp_path / ".recurra-staging" / "notes.txt"
+    mine.parent.mkdir()
+    mine.write_text("mine")
+    with pytest.raises(InputError, match=r"would delete .*notes\.txt"):
+        save_version(tmp_path, 1)
+    assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["../outside.txt", "config.json"])
+def test_a_side_file_cannot_land_on_another_file(tmp_path, name):
+    with pytest.raises(InputError, match="cannot be the name"):
+        storage.write(tmp_path / "model", "Thing", {}, {}, {name: b""})
+    assert not names(tmp_path)
+
+
 def test_loaded_tensors_outlive_their_file(tmp_path):
     save_version(tmp_path, 1, size=10_000)
     saved = storage.read(tmp_path)
@@ -144,6 +255,8 @@ def test_a_missing_file_is_named(tmp_path, name):
         ({"kind": "Other"}, "Other, not a Thing"),
         ({"config": None}, "'config' is missing"),
         ({"files": ["../side.txt"]}, "own folder"),
+        ({"files": [".."]}, "own folder"),
+        ({"tied": {"a": [1]}}, "'tied' must map"),
     ],
 )
 def test_a_config_that_cannot_be_used_is_explained(tmp_path, change, message):
