@@ -1,15 +1,15 @@
 """The options of an xLSTM network, with every width worked out."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from recurra.equations.gating import ACTIVATIONS
 from recurra.ops.checks import check_choice, check_clip, check_heads, check_sizes
 from recurra.ops.recurrences import FORGET_GATES
 
 
-@dataclass(kw_only=True)
+@dataclass(init=False)
 class Architecture:
     """What `recurra.xLSTM` takes. An option left as None gets the variant's published value.
 
@@ -40,34 +40,76 @@ class Architecture:
 
     dim: int
     num_blocks: int
-    slstm_at: Any = ()
-    num_heads: int = 4
-    variant: str = "paper"
-    conv_width: int = 4
-    dropout: float = 0.0
-    bidirectional: bool = False
-    forget_gate: str = "sigmoid"
-    gradient_clip: float | None = None
-    inner_dim: Any = None
-    key_dim: Any = None
-    qkv_block_size: int = 4
-    ffn_dim: Any = None
-    activation: Any = None
-    slstm_heads: Any = None
-    slstm_conv_width: Any = None
-    bias: bool = False
-    ffn_bias: Any = None
-    final_norm: bool = True
-    gate_cap: float | None = 15.0
-    norm_eps: Any = None
+    slstm_at: list[int]
+    num_heads: int
+    variant: str
+    conv_width: int
+    dropout: float
+    bidirectional: bool
+    forget_gate: str
+    gradient_clip: float | None
+    inner_dim: int
+    key_dim: int | None
+    qkv_block_size: int
+    ffn_dim: int
+    activation: str
+    slstm_heads: int
+    slstm_conv_width: int
+    bias: bool
+    ffn_bias: bool
+    final_norm: bool
+    gate_cap: float | None
+    norm_eps: float
 
-    def __post_init__(self) -> None:
-        check_sizes(dim=self.dim, num_blocks=self.num_blocks, num_heads=self.num_heads)
-        check_choice("variant", self.variant, ("paper", "large"))
-        self.slstm_at = sorted(set(self.slstm_at))
-        for name, default in self._defaults().items():
-            if getattr(self, name) is None:
-                setattr(self, name, default)
+    def __init__(
+        self,
+        *,
+        dim: int,
+        num_blocks: int,
+        slstm_at: Iterable[int] = (),
+        num_heads: int = 4,
+        variant: str = "paper",
+        conv_width: int = 4,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        forget_gate: str = "sigmoid",
+        gradient_clip: float | None = None,
+        inner_dim: int | None = None,
+        key_dim: int | None = None,
+        qkv_block_size: int = 4,
+        ffn_dim: int | None = None,
+        activation: str | None = None,
+        slstm_heads: int | None = None,
+        slstm_conv_width: int | None = None,
+        bias: bool = False,
+        ffn_bias: bool | None = None,
+        final_norm: bool = True,
+        gate_cap: float | None = 15.0,
+        norm_eps: float | None = None,
+    ) -> None:
+        check_sizes(dim=dim, num_blocks=num_blocks, num_heads=num_heads)
+        self.dim, self.num_blocks, self.num_heads = dim, num_blocks, num_heads
+        self.variant, self.slstm_at = check_choice("variant", variant, ("paper", "large")), sorted(set(slstm_at))
+        self.conv_width, self.qkv_block_size = conv_width, qkv_block_size
+        self.dropout, self.gradient_clip = dropout, gradient_clip
+        self.forget_gate, self.gate_cap = forget_gate, gate_cap
+        self.bidirectional, self.bias, self.final_norm = bidirectional, bias, final_norm
+        self.slstm_heads = num_heads if slstm_heads is None else slstm_heads
+        self.slstm_conv_width = conv_width if slstm_conv_width is None else slstm_conv_width
+        self.ffn_bias = bias if ffn_bias is None else ffn_bias
+        if self.large:
+            self.inner_dim = dim if inner_dim is None else inner_dim
+            self.key_dim = _round_up(dim / 2, num_heads) if key_dim is None else key_dim
+            # Not quite a ceiling: 768 gives 2048.
+            self.ffn_dim = 64 * int((dim * 2.6667 + 63) // 64) if ffn_dim is None else ffn_dim
+            self.activation = "silu" if activation is None else activation
+            self.norm_eps = 1e-6 if norm_eps is None else norm_eps
+        else:
+            self.inner_dim = _round_up(2 * dim, math.lcm(64, num_heads)) if inner_dim is None else inner_dim
+            self.key_dim = key_dim
+            self.ffn_dim = _round_up(1.3 * dim, 64) if ffn_dim is None else ffn_dim
+            self.activation = "gelu" if activation is None else activation
+            self.norm_eps = 1e-5 if norm_eps is None else norm_eps
         self._check()
 
     @property
@@ -84,27 +126,15 @@ class Architecture:
         """The paper's initialisation of maps back into it."""
         return 2 / (self.num_blocks * math.sqrt(self.dim))
 
-    def _defaults(self) -> dict[str, Any]:
-        def round_up(width: float, multiple: int) -> int:
-            return multiple * math.ceil(width / multiple)
-
-        shared = {"slstm_heads": self.num_heads, "slstm_conv_width": self.conv_width, "ffn_bias": self.bias}
-        if self.large:
-            ffn_dim = 64 * int((self.dim * 2.6667 + 63) // 64)  # Not quite a ceiling: 768 gives 2048.
-            widths = {"inner_dim": self.dim, "key_dim": round_up(self.dim / 2, self.num_heads), "ffn_dim": ffn_dim}
-            return shared | widths | {"activation": "silu", "norm_eps": 1e-6}
-        widths = {
-            "inner_dim": round_up(2 * self.dim, math.lcm(64, self.num_heads)),
-            "ffn_dim": round_up(1.3 * self.dim, 64),
-        }
-        return shared | widths | {"activation": "gelu", "norm_eps": 1e-5}
-
     def _check(self) -> None:
         check_sizes(inner_dim=self.inner_dim, qkv_block_size=self.qkv_block_size)
         check_sizes(0, conv_width=self.conv_width, slstm_conv_width=self.slstm_conv_width, ffn_dim=self.ffn_dim)
         check_choice("forget_gate", self.forget_gate, FORGET_GATES)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_clip(self.gradient_clip)
+        for name, value in {"norm_eps": self.norm_eps, "gate_cap": self.gate_cap or 0}.items():
+            if isinstance(value, str) or not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}")
         if not 0 <= self.dropout <= 1:
             raise ValueError(f"dropout must be a probability, got {self.dropout!r}")
         if any(index not in range(self.num_blocks) for index in self.slstm_at):
@@ -113,9 +143,14 @@ class Architecture:
             check_heads("dim", self.dim, self.slstm_heads)
         if len(self.slstm_at) < self.num_blocks:
             check_heads("the mLSTM's inner_dim", self.inner_dim, self.num_heads)
-        if self.large:
+        if self.key_dim is not None:
+            if not self.large:
+                raise ValueError('key_dim belongs to variant="large"; the paper\'s keys are as wide as its values')
+            check_sizes(key_dim=self.key_dim)
             check_heads("key_dim", self.key_dim, self.num_heads)
-        elif self.key_dim is not None:
-            raise ValueError('key_dim belongs to variant="large"; the paper\'s keys are as wide as its values')
         elif self.inner_dim % self.qkv_block_size:
             raise ValueError(f"inner_dim must be a multiple of {self.qkv_block_size}, got {self.inner_dim}")
+
+
+def _round_up(width: float, multiple: int) -> int:
+    return multiple * math.ceil(width / multiple)
