@@ -2,6 +2,7 @@
 
 import torch
 import xlstm
+from safetensors.torch import save_file
 from xlstm.blocks.slstm.cell import sLSTMCell_cuda
 from xlstm.xlstm_large.model import xLSTMLarge, xLSTMLargeConfig
 
@@ -74,3 +75,7 @@ def outputs(model, x=IDS):
     if isinstance(result, tuple):
         return result[0]
     return getattr(result, "logits", result)
+
+
+def write_weights(tensors, path):
+    (save_file if path.suffix == ".safetensors" else torch.save)(tensors, path)

@@ -5,6 +5,7 @@ import lm_eval
 import pytest
 import torch
 from lm_eval.api.instance import Instance
+from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.tasks import TaskManager
 
 import recurra
@@ -101,3 +102,12 @@ def test_each_request_keeps_its_own_settings(model):
     assert len(set(generate(*[{"do_sample": True, "temperature": 1, "top_k": -1, "max_gen_toks": 20}] * 4))) == 4
     with pytest.raises(InputError, match="num_beams"):
         generate({"num_beams": 4})
+
+
+def test_the_command_lines_defaults_work_without_cuda_and_yield_to_the_models_arguments(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    recurra.save(model, tmp_path)
+    defaults = {name: getattr(EvaluatorConfig(), name) for name in ("device", "batch_size", "max_batch_size")}
+    assert HarnessModel.create_from_arg_obj({"pretrained": str(tmp_path)}, defaults).model.head.weight.is_cpu
+    arguments = f"pretrained={tmp_path},device=cpu,batch_size=8,dtype=auto"
+    assert HarnessModel.create_from_arg_string(arguments, defaults).batch_size == 8

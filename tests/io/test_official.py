@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import yaml
 from safetensors.torch import save_file, save_model
@@ -65,7 +67,7 @@ PAPER_OPTIONS = {
 def test_paper_models_from_either_backend_give_the_official_logits(options):
     theirs = official.paper_model(**options)
     for source in (theirs, theirs.state_dict(), official.as_saved_by_cuda_backend(theirs)):
-        ours = recurra.from_xlstm(source)
+        ours = recurra.from_xlstm(source, config=None if source is theirs else theirs.config)
         assert_same_outputs(ours, theirs)
         assert (ours.head.weight is ours.embedding.weight) == theirs.config.tie_weights
 
@@ -76,10 +78,31 @@ def test_the_activation_comes_from_the_config(activation):
     assert_same_outputs(recurra.from_xlstm(theirs.state_dict(), config=theirs.config), theirs)
 
 
+def test_what_the_tensors_do_not_show_is_never_assumed(tmp_path):
+    for theirs, setting in [
+        (official.paper_model(feedforward={"act_fn": "swish"}), {"slstm_block": {"feedforward": {"act_fn": "swish"}}}),
+        (official.large_model(gate_soft_cap=2.0), {"gate_soft_cap": 2.0}),
+    ]:
+        for config in (None, {"act_fn": "swish", "learning_rate": 0.1}):
+            with pytest.raises(InputError, match=rf"do not show .*{next(iter(setting))}.* config="):
+                recurra.from_xlstm(theirs.state_dict(), config=config)
+        assert_same_outputs(recurra.from_xlstm(theirs.state_dict(), config=setting), theirs)
+        assert_same_outputs(recurra.from_xlstm(torch.nn.DataParallel(theirs)), theirs)
+        torch.save(theirs.state_dict(), tmp_path / "last.pt")
+        (tmp_path / "config.json").write_text(json.dumps(setting))
+        assert_same_outputs(recurra.load(tmp_path / "last.pt"), theirs)
+
+
+@pytest.mark.parametrize("options", [{"slstm_at": [], "slstm_block": None}, {"feedforward": None}])
+def test_a_model_without_an_activation_needs_no_config(options):
+    theirs = official.paper_model(**options)
+    assert_same_outputs(recurra.from_xlstm(theirs.state_dict()), theirs)
+
+
 def test_bare_stacks_become_networks():
     x = torch.randn(2, 70, 24, generator=torch.Generator().manual_seed(0))
     for theirs in (official.paper_model(language=False), official.large_model().backbone):
-        ours = recurra.from_xlstm(theirs.state_dict())
+        ours = recurra.from_xlstm(theirs.state_dict(), config=theirs.config)
         assert isinstance(ours, recurra.xLSTM)
         assert_same_outputs(ours, theirs, x)
 
@@ -107,8 +130,9 @@ def test_large_models_give_the_official_logits(options, weight_mode, tmp_path):
 def test_transformers_models_give_the_official_logits(pretrained, tmp_path):
     theirs, sharded = pretrained
     assert len(list(sharded.glob("*.safetensors"))) > 1
-    for source in (sharded, theirs, theirs.state_dict()):
+    for source in (sharded, theirs):
         assert_same_outputs(recurra.from_xlstm(source), theirs)
+    assert_same_outputs(recurra.from_xlstm(theirs.state_dict(), config=theirs.config), theirs)
     theirs = official.transformers_model(use_bias=True, add_out_norm=False, gate_soft_cap=1.0)
     theirs.save_pretrained(tmp_path)
     assert_same_outputs(recurra.load(str(tmp_path)), theirs)
@@ -128,12 +152,58 @@ def test_a_hub_id_brings_the_model_and_its_tokenizer(pretrained, tmp_path, monke
     ours = recurra.load("someone/xlstm")
     assert_same_outputs(ours, pretrained[0])
     assert ours.tokenizer.encode("the mat") == tokenizer.encode("the mat")
-    assert (ours.tokenizer.start_id, ours.tokenizer.eos_id) == (0, 2)
+    assert (ours.tokenizer.start_id, ours.tokenizer.eos_id) == (0, 0)
     with pytest.raises(InputError, match="someone/else is not a folder here"):
         recurra.load("someone/else")
 
 
+@pytest.mark.parametrize(
+    ("added", "config", "settings", "expected"),
+    [
+        ({0: "<|endoftext|>", 1: "<|padding|>"}, {}, {}, (0, 0)),
+        ({0: "<unk>", 1: "<s>", 2: "</s>"}, {}, {}, (1, 2)),
+        ({2: "<pad>", 5: "<|endoftext|>"}, {}, {}, (None, 5)),
+        ({0: "[start]", 2: "[stop]"}, {}, {}, (0, 2)),
+        ({4: "[start]", 5: "[stop]"}, {}, {"bos_token": {"content": "[start]"}, "eos_token": "[stop]"}, (4, 5)),
+        ({4: "<s>", 5: "</s>", 6: "[turn]"}, {"bos_token_id": None, "eos_token_id": [3, 6]}, {}, (None, 6)),
+        ({}, {"bos_token_id": "0", "eos_token_id": []}, {}, (None, None)),
+    ],
+)
+def test_only_an_added_token_begins_or_ends_a_text(folder, added, config, settings, expected):
+    words = [added.get(index, chr(ord("a") + index)) for index in range(8)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.add_special_tokens(list(added.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    edit_config(folder, **config)
+    ours = recurra.load(folder).tokenizer
+    assert (ours.bos_id, ours.eos_id) == expected
+
+
+def test_sharded_pickles_are_found_among_a_trainers_other_files(pretrained, tmp_path):
+    theirs, tensors, shards = pretrained[0], list(pretrained[0].state_dict().items()), {}
+    for shard in range(2):
+        torch.save(dict(tensors[shard::2]), tmp_path / f"pytorch_model-{shard}.bin")
+        shards |= dict.fromkeys(dict(tensors[shard::2]), f"pytorch_model-{shard}.bin")
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    (tmp_path / "training_args.bin").touch()
+    theirs.config.save_pretrained(tmp_path)
+    assert_same_outputs(recurra.load(tmp_path), theirs)
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux's lists of open files")
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
+def test_a_refused_checkpoint_is_closed_while_its_error_is_held(paper, name, tmp_path):
+    official.write_weights(paper.state_dict(), tmp_path / name)
+    with pytest.raises(InputError) as held:
+        recurra.load(tmp_path)
+    assert "activation" in str(held.value)
+    assert tmp_path / name not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+    assert str(tmp_path / name) not in Path("/proc/self/maps").read_text()
+
+
 def test_files_as_training_scripts_save_them(paper, tmp_path, monkeypatch):
+    (tmp_path / "config.yaml").write_text("slstm_block:\n  feedforward:\n    proj_factor: 1.3\n")
     monkeypatch.setattr(checkpoint._TorchFile, "_RENEW_AFTER_BYTES", 20_000)
     wrapped = {f"module._orig_mod.{name}": tensor for name, tensor in paper.state_dict().items()}
     torch.save({"step": 3, "model": wrapped, "optimizer": {"lr": 0.1}}, tmp_path / "last.ckpt")
@@ -148,7 +218,9 @@ def test_files_as_training_scripts_save_them(paper, tmp_path, monkeypatch):
 def test_a_tied_matrix_may_be_stored_once(tmp_path):
     theirs = official.paper_model(tie_weights=True)
     save_model(theirs, tmp_path / "model.safetensors")
-    (tmp_path / "config.yaml").write_text("model:\n  tie_weights: true\n  vocab_size: ${dataset.vocab_size}\n")
+    (tmp_path / "config.yaml").write_text(
+        "model:\n  tie_weights: true\n  vocab_size: ${dataset.vocab_size}\n  slstm_block: {feedforward: {}}\n"
+    )
     assert_same_outputs(recurra.load(tmp_path), theirs)
 
 
@@ -161,7 +233,7 @@ def test_the_result_is_a_trainable_copy_in_the_dtype_asked_for(paper, tmp_path):
     recurra.save(ours, tmp_path)
     assert_same_outputs(recurra.load(tmp_path), paper)
     narrow = {name: tensor.bfloat16() for name, tensor in paper.state_dict().items()}
-    for model in (recurra.from_xlstm(narrow), recurra.from_xlstm(paper, dtype=torch.bfloat16)):
+    for model in (recurra.from_xlstm(narrow, config=paper.config), recurra.from_xlstm(paper, dtype=torch.bfloat16)):
         assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
 
 
@@ -185,7 +257,7 @@ def test_every_missing_tensor_is_named(build):
 )
 def test_unusable_tensors_are_named(paper, change, message):
     with pytest.raises(InputError, match=message):
-        recurra.from_xlstm(paper.state_dict() | change)
+        recurra.from_xlstm(paper.state_dict() | change, config=paper.config)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +272,10 @@ def test_unusable_tensors_are_named(paper, change, message):
         {"ffn_proj_factor": 8},
         {"eps": 1e-3},
         {"gate_soft_cap": "high"},
+        {"output_logit_soft_cap": float("inf")},
+        {"norm_eps": -1},
+        {"v_dim_factor": 1e308},
+        {"ffn_round_up_to_multiple_of": [64]},
         {"chunkwise_kernel": "chunkwise--triton_xl_chunk_siging"},
     ],
     ids=lambda change: next(iter(change)),

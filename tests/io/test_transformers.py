@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -45,7 +47,8 @@ def test_the_tokenizer_goes_along(make, tmp_path):
     ours.tokenizer = make()
     to_transformers(ours, tmp_path / "new")
     theirs, ids = AutoTokenizer.from_pretrained(tmp_path / "new"), ours.tokenizer.encode(TEXT)
-    assert (theirs.encode(TEXT), theirs.decode(ids), theirs.eos_token_id) == (ids, TEXT, ours.tokenizer.eos_id)
+    assert theirs(TEXT).input_ids == [ours.tokenizer.start_id, *ids]
+    assert (theirs.decode(ids), theirs.eos_token_id) == (TEXT, ours.tokenizer.eos_id)
     back = recurra.load(tmp_path / "new").tokenizer
     assert (back.encode(TEXT), back.decode(ids), back.start_id) == (ids, TEXT, ours.tokenizer.start_id)
 
@@ -69,6 +72,12 @@ def test_what_transformers_cannot_express_is_refused(options, tmp_path):
     with pytest.raises(InputError, match=next(iter(options))):
         to_transformers(large(**options), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    to_transformers(large(), ".")
+    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
 
 
 def test_a_folder_with_files_in_it_is_left_alone(tmp_path):

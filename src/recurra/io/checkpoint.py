@@ -3,7 +3,8 @@
 import dataclasses
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -15,10 +16,10 @@ from torch import Tensor, nn
 from recurra import storage
 from recurra.errors import InputError, require
 from recurra.io.hub import check_model_type, locate
+from recurra.nn.description import check_unquantised
 
 Source = Mapping[str, Any] | nn.Module | storage.PathLike
 
-_INDEX = "model.safetensors.index.json"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _FIRST_NORM = re.compile(r"(.*?)(?:xlstm_block_stack\.|backbone\.)?blocks\.\d+\.(?:xlstm_norm|norm_mlstm)\.weight")
@@ -44,8 +45,7 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         tensor = self.entries[name].read()
-        if not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise InputError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")
+        check_unquantised(name, tensor)
         return tensor
 
     def shape(self, name: str, axes: int) -> tuple[int, ...]:
@@ -58,20 +58,28 @@ class Checkpoint:
         return shape
 
 
-def open_checkpoint(source: Source, config: Any = None) -> Checkpoint:
+@contextmanager
+def open_checkpoint(source: Source, config: Any = None, revision: str | None = None) -> Iterator[Checkpoint]:
     """Open a module, state dict, file, folder or hub id. `config` overrides entries of the config found there."""
     folder, found = None, {}
-    if isinstance(source, nn.Module):
-        entries, found = _in_memory(source.state_dict()), _as_dict(getattr(source, "config", None))
-    elif isinstance(source, Mapping):
-        entries = _in_memory(source)
-    else:
-        path = locate(source)
-        folder = path if path.is_dir() else path.parent
-        found = _read_config(folder)
-        check_model_type(found, source)
-        entries = _in_files(_weight_files(path) if path.is_dir() else [path])
-    return Checkpoint(_without_wrapper_prefix(entries), found | _as_dict(config), folder)
+    with ExitStack() as files:
+        if isinstance(source, nn.Module):
+            # A wrapper, such as a training framework's, has the official model somewhere inside.
+            configs = (part.config for part in source.modules() if _is_official(part))
+            entries, found = _in_memory(source.state_dict()), _as_dict(next(configs, None))
+        elif isinstance(source, Mapping):
+            entries = _in_memory(source)
+        else:
+            path = locate(source, revision)
+            folder = path if path.is_dir() else path.parent
+            found = _read_config(folder)
+            check_model_type(found, source)
+            entries = _in_files(_weight_files(path) if path.is_dir() else [path], files)
+        yield Checkpoint(_without_wrapper_prefix(entries), found | _as_dict(config), folder)
+
+
+def _is_official(module: nn.Module) -> bool:
+    return hasattr(getattr(module, "config", None), "num_blocks")
 
 
 def _as_dict(config: Any) -> dict[str, Any]:
@@ -79,6 +87,8 @@ def _as_dict(config: Any) -> dict[str, Any]:
         return config.to_dict()
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
         return dataclasses.asdict(config)
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"config must be an official config or a dict, got a {type(config).__name__}")
     return dict(config or {})
 
 
@@ -91,7 +101,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     yaml = require("yaml", "hub")
     try:
         config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold a mapping of settings")
@@ -99,14 +109,15 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / storage.WEIGHTS).exists():
-        return [folder / storage.WEIGHTS]
-    if (folder / _INDEX).exists():
-        shards = storage.read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise InputError(f"{folder / _INDEX} is damaged: it has no weight_map")
-        return [folder / name for name in sorted(set(map(str, shards.values())))]
-    if numbered := list(takewhile(Path.exists, (folder / f"model_{index}.safetensors" for index in count()))):
+    for name in (storage.WEIGHTS, "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = storage.read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise InputError(f"{index} is damaged: it has no weight_map")
+            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
+    if numbered := list(takewhile(Path.exists, (folder / f"model_{shard}.safetensors" for shard in count()))):
         return numbered
     others = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", *_PICKLE_SUFFIXES))
     if not others:
@@ -116,18 +127,20 @@ def _weight_files(folder: Path) -> list[Path]:
     return others
 
 
-def _in_files(paths: list[Path]) -> dict[str, Entry]:
+def _in_files(paths: list[Path], files: ExitStack) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for path in paths:
-        found = _in_safetensors(path) if path.suffix == ".safetensors" else _TorchFile(path).entries()
+        if path.suffix == ".safetensors":
+            found = _in_safetensors(files.enter_context(storage.open_tensors(path)))
+        else:
+            found = files.enter_context(closing(_TorchFile(path))).entries()
         if repeated := entries.keys() & found.keys():
             raise InputError(f"{path} repeats the tensor {min(repeated)} of another shard")
         entries |= found
     return entries
 
 
-def _in_safetensors(path: Path) -> dict[str, Entry]:
-    file = storage.open_tensors(path)
+def _in_safetensors(file: Any) -> dict[str, Entry]:
     return {
         name: Entry(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name), borrowed=False)
         for name in file.offset_keys()
@@ -150,6 +163,9 @@ class _TorchFile:
     def entries(self) -> dict[str, Entry]:
         return {name: Entry(tuple(tensor.shape), partial(self._read, name)) for name, tensor in self.tensors.items()}
 
+    def close(self) -> None:
+        self.tensors: Mapping[str, Tensor] = {}
+
     def _read(self, name: str) -> Tensor:
         tensor = self.tensors[name].detach()
         self.bytes_read += tensor.nbytes
@@ -165,7 +181,9 @@ class _TorchFile:
                 f"{self.path} holds Python objects besides tensors, which are never unpickled: "
                 "save the model's state_dict alone"
             ) from error
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
+            raise InputError(f"{self.path} is missing, truncated or unreadable: {error.strerror}") from error
+        except RuntimeError as error:
             raise InputError(f"{self.path} is truncated, damaged or not a PyTorch checkpoint") from error
         self.tensors, self.bytes_read = _state_dict(saved), 0
 

@@ -6,7 +6,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -20,8 +20,10 @@ LM: Any = require("lm_eval.api.model", "harness").LM
 # Importing the package of models matters too: the harness lists its own only if nothing is registered yet.
 _normalize_options = require("lm_eval.models.utils", "harness").normalize_gen_kwargs
 _register_model = require("lm_eval.api.registry", "harness").register_model
+_parse_arguments = require("lm_eval.utils", "harness").simple_parse_args_string
 
 _AUTOMATIC_BATCH_SIZE = 32
+_HARNESS_DEFAULT_DEVICE = "cuda:0"  # Its command line passes this on any machine.
 
 
 @_register_model("recurra")
@@ -30,10 +32,11 @@ class HarnessModel(LM):
 
     Args:
         pretrained: A `LanguageModel`, used as it is, or anything that `recurra.load` opens.
-        dtype: The name of the dtype to load in, such as "bfloat16".
-        device: Where to load: "auto", "cpu", "cuda" or "cuda:N".
+        dtype: The name of the dtype to load in, such as "bfloat16", or "auto" for the saved one.
+        device: Where to load: "auto", "cpu", "cuda" or "cuda:N". Without CUDA, "cuda:0" is the CPU.
         batch_size: How many requests run together, or "auto".
         max_batch_size: What "auto" stands for.
+        revision: The branch, tag or commit of a Hugging Face id.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class HarnessModel(LM):
         device: str = "auto",
         batch_size: int | str = "auto",
         max_batch_size: int = _AUTOMATIC_BATCH_SIZE,
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         self.batch_size = int(max_batch_size if str(batch_size).startswith("auto") else batch_size)
@@ -50,9 +54,23 @@ class HarnessModel(LM):
             raise InputError(f"batch_size must be at least 1, got {self.batch_size}")
         self.model: Any = pretrained
         if not isinstance(pretrained, torch.nn.Module):
-            wanted: Any = dtype and getattr(torch, dtype, dtype)
-            self.model = load(pretrained, dtype=wanted, device=pick_device(device))
+            if device == _HARNESS_DEFAULT_DEVICE and not torch.cuda.is_available():
+                device = "cpu"
+            wanted: Any = None if dtype in (None, "auto") else getattr(torch, str(dtype), dtype)
+            # The harness reads a tag such as 2 as a number.
+            revision = None if revision is None else str(revision)
+            self.model = load(pretrained, dtype=wanted, device=pick_device(device), revision=revision)
         language.tokenizer_of(self.model)  # Fail before the harness prepares its tasks.
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
+        """The model's own arguments win over the device and batch size that the harness always adds."""
+        added = {name: value for name, value in (additional_config or {}).items() if value is not None}
+        return cls(**added | arg_dict)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: dict[str, Any] | None = None) -> Self:
+        return cls.create_from_arg_obj(_parse_arguments(arg_string), additional_config)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         return language.log_likelihoods(self.model, [request.args for request in requests], batch_size=self.batch_size)

@@ -1,5 +1,7 @@
 """Checkpoints of `xlstm_large` and of transformers' xLSTM: the architecture of xLSTM 7B."""
 
+import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +10,12 @@ import torch
 from recurra.equations.gating import MLSTM_EPSILON
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import Layout, Plan, check_config, count_blocks
+from recurra.io.layout import HOW_TO_GIVE_CONFIG, Layout, Plan, check_config, count_blocks
 
 _STACK = "backbone."
 _TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
 _TRANSFORMERS_DEFAULT_LAYERS = 32
+_DEFAULTS = {"gate_soft_cap": 15.0, "output_logit_soft_cap": 30.0, "norm_eps": 1e-6}
 
 
 def plan(checkpoint: Checkpoint) -> Plan:
@@ -35,9 +38,7 @@ def plan(checkpoint: Checkpoint) -> Plan:
     check_config(config, {"vocab_size": vocab_size})
     layout = language_model_layout(network, vocab_size, fused=fused, transformers=transformers)
     layout.check(checkpoint)
-    return Plan(
-        network, {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap", 30.0)}, layout
-    )
+    return Plan(network, {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap")}, layout)
 
 
 def language_model_layout(network: dict[str, Any], vocab_size: int, *, fused: bool, transformers: bool) -> Layout:
@@ -70,21 +71,31 @@ def _measure(checkpoint: Checkpoint, prefix: str, fused: bool) -> dict[str, Any]
 
 
 def _read_constants(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that only the config holds; the defaults are the official ones."""
+    """The arguments that only the config holds. What a config of this model leaves out has its official default."""
+    if not config.keys() & {*_DEFAULTS, "embedding_dim", "hidden_size", "model_type"}:
+        raise InputError(
+            "the tensors do not show the soft caps and norm_eps, and no config that describes them came with them. "
+            f"The official defaults are {json.dumps(_DEFAULTS)}: {HOW_TO_GIVE_CONFIG}"
+        )
     for key in ("chunkwise_kernel", "sequence_kernel", "step_kernel"):
         if "siging" in str(config.get(key)):
             raise InputError(f"the config's {key}, {config[key]}, has a sigmoid input gate, which recurra does not")
-    if _number(config, "eps", MLSTM_EPSILON) != MLSTM_EPSILON:
+    if "eps" in config and _number(config, "eps") != MLSTM_EPSILON:
         raise InputError(f"the config has eps = {config['eps']}, but recurra's mLSTM always uses {MLSTM_EPSILON}")
-    return {"gate_cap": _number(config, "gate_soft_cap", 15.0), "norm_eps": _number(config, "norm_eps", 1e-6)}
+    return {"gate_cap": _number(config, "gate_soft_cap"), "norm_eps": _number(config, "norm_eps")}
 
 
-def _number(config: Mapping[str, Any], key: str, default: float | None = None) -> float | None:
-    value = config.get(key, default)
+def _number(config: Mapping[str, Any], key: str) -> float | None:
+    value = config.get(key, _DEFAULTS.get(key))
+    if value is None:
+        return None
     try:
-        return None if value is None else float(value)  # YAML reads 1e-6 as text.
-    except (TypeError, ValueError):
-        raise InputError(f"the config's {key} must be a number, got {value!r}") from None
+        number = float(value)  # YAML reads 1e-6 as text.
+    except (OverflowError, TypeError, ValueError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 <= number < math.inf:
+        raise InputError(f"the config's {key} must be a finite number that is not negative, got {value!r:.60}")
+    return number
 
 
 def _check_sizes(config: Mapping[str, Any], network: dict[str, Any]) -> None:
@@ -101,10 +112,10 @@ def _check_sizes(config: Mapping[str, Any], network: dict[str, Any]) -> None:
         ("ffn_proj_factor", "ffn_dim", ffn_multiple),
     ]:
         if factor := _number(config, key):
-            stated = int((dim * factor + (multiple - 1)) // multiple * multiple)
+            stated = (dim * factor + (multiple - 1)) // multiple * multiple
             if stated != network[name]:
                 raise InputError(
-                    f"the config disagrees with the tensors: {key} = {factor} gives a width of {stated}, "
+                    f"the config disagrees with the tensors: {key} = {factor} gives a width of {stated:g}, "
                     f"and they have {network[name]}"
                 )
 

@@ -15,6 +15,10 @@ from recurra.nn.description import check_shapes
 
 Shape = tuple[int, ...]
 
+HOW_TO_GIVE_CONFIG = (
+    "give that, or the model's own config, to from_xlstm as config=, or save it beside the weights as config.json"
+)
+
 
 def stack_rows(*tensors: Tensor) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

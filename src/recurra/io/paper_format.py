@@ -1,5 +1,6 @@
 """Checkpoints of the `xlstm` package's `xLSTMBlockStack` and `xLSTMLMModel`: the architecture of the paper."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import Layout, Plan, check_config, count_blocks, setting
+from recurra.io.layout import HOW_TO_GIVE_CONFIG, Layout, Plan, check_config, count_blocks, setting
 
 _STACK = "xlstm_block_stack."
 _EMBEDDING, _HEAD = "token_embedding.weight", "lm_head.weight"
 _KERNEL = "xlstm.slstm_cell._recurrent_kernel_"
+_ACTIVATIONS = ("gelu", "relu", "relu^2", "selu", "sigmoid", "swish", "silu")
 
 
 def plan(checkpoint: Checkpoint) -> Plan:
@@ -61,8 +63,8 @@ def _measure(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
         network["slstm_conv_width"] = checkpoint.shape(conv + "conv.weight", 3)[2] if checkpoint.has_any(conv) else 0
         network["ffn_dim"] = checkpoint.shape(ffn + "proj_down.weight", 2)[1] if checkpoint.has_any(ffn) else 0
         network["ffn_bias"] = ffn + "proj_up.bias" in checkpoint
-        activation = setting(checkpoint.config, "slstm_block.feedforward.act_fn", "gelu")
-        network["activation"] = "silu" if activation == "swish" else activation
+        if network["ffn_dim"]:
+            network["activation"] = _activation(checkpoint.config)
         if (function := setting(checkpoint.config, "slstm_block.slstm.function", "slstm")) != "slstm":
             raise InputError(f"the config gives the sLSTM blocks the function {function!r}; only 'slstm' is supported")
     paths = {
@@ -78,6 +80,20 @@ def _measure(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
     }
     check_config(checkpoint.config, {path: network[name] for path, name in paths.items() if name in network})
     return network
+
+
+def _activation(config: Mapping[str, Any]) -> str:
+    """A config that describes the feed-forward layers and names no activation stands for the official default."""
+    feed_forward = setting(config, "slstm_block.feedforward")
+    if not isinstance(feed_forward, Mapping):
+        raise InputError(
+            "the tensors do not show the feed-forward activation, and no config that describes it came with them. "
+            'The official default is {"slstm_block": {"feedforward": {"act_fn": "gelu"}}}: ' + HOW_TO_GIVE_CONFIG
+        )
+    activation = feed_forward.get("act_fn", "gelu")
+    if activation not in _ACTIVATIONS:
+        raise InputError(f"the config's act_fn must be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
+    return "silu" if activation == "swish" else activation
 
 
 def _add_stack(stack: Layout, network: dict[str, Any], checkpoint: Checkpoint) -> None:

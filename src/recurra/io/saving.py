@@ -12,6 +12,7 @@ from recurra.errors import InputError
 from recurra.io.hub import locate
 from recurra.io.official import from_xlstm
 from recurra.language import model_from_saved, save_model
+from recurra.language.tokenizer import ByteTokenizer, SubwordTokenizer
 from recurra.nn import LanguageModel
 from recurra.nn.description import describe, rebuild
 
@@ -23,6 +24,7 @@ def save(model: Any, folder: storage.PathLike) -> None:
     """
     model = unwrap(model)
     if isinstance(model, LanguageModel):
+        check_tokenizer(model)
         save_model(model, folder)
     elif isinstance(model, nn.Module):
         storage.write(folder, *describe(model), model.state_dict())
@@ -38,6 +40,7 @@ def load(
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
     cell: type[Cell] | None = None,
+    revision: str | None = None,
 ) -> Any:
     """Open what `save` wrote, or an official checkpoint as `from_xlstm` does. A module is in evaluation mode.
 
@@ -46,10 +49,11 @@ def load(
         dtype: The dtype of a module's weights; as saved by default.
         device: Where a module goes.
         cell: The `recurra.Cell` that a saved `Recurrent` runs, if it is your own: code is never saved or imported.
+        revision: The branch, tag or commit of a Hugging Face id, which may also be written `owner/name@revision`.
     """
     if dtype is not None and not getattr(dtype, "is_floating_point", False):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-    path = locate(source)
+    path = locate(source, revision)
     if path.name in (storage.CONFIG, storage.WEIGHTS) and storage.holds_model(path.parent):
         path = path.parent
     if not storage.holds_model(path):
@@ -66,6 +70,15 @@ def load(
     if saved.kind == "LanguageModel":
         return model_from_saved(saved, cell).to(device)
     return rebuild(saved.kind, saved.config, saved.tensors, cell).to(device)
+
+
+def check_tokenizer(model: LanguageModel) -> None:
+    """Refuse a tokenizer whose code would be needed to make it again."""
+    if model.tokenizer is not None and type(model.tokenizer) not in (ByteTokenizer, SubwordTokenizer):
+        raise InputError(
+            f"the tokenizer is your own {type(model.tokenizer).__name__}, and code is never saved: "
+            "set model.tokenizer = None first, and attach yours again after loading"
+        )
 
 
 def unwrap(model: Any) -> Any:

@@ -9,8 +9,8 @@ from torch import Tensor
 from recurra import storage
 from recurra.errors import InputError
 from recurra.io.large_format import language_model_layout
-from recurra.io.saving import unwrap
-from recurra.language.tokenizer import DEFINITION, ByteTokenizer, SubwordTokenizer
+from recurra.io.saving import check_tokenizer, unwrap
+from recurra.language.tokenizer import DEFINITION, SubwordTokenizer, Tokenizer
 from recurra.nn import LanguageModel, xLSTM
 from recurra.nn.description import describe
 
@@ -18,7 +18,7 @@ from recurra.nn.description import describe
 _NO_CAP = float(2**30)
 
 # With no merges and no whole characters in its vocabulary, a BPE falls back on bytes for everything.
-_BYTES = {
+_BYTES: dict[str, Any] = {
     "version": "1.0",
     "added_tokens": [],
     "model": {"type": "BPE", "byte_fallback": True, "merges": [], "vocab": {f"<0x{b:02X}>": b for b in range(256)}},
@@ -29,21 +29,23 @@ _BYTES = {
 def to_transformers(model: LanguageModel, folder: storage.PathLike) -> None:
     """Write a new or empty `folder` that `AutoModelForCausalLM` and `AutoTokenizer` open. Neither is needed here."""
     model, folder = unwrap(model), Path(folder).expanduser()
-    _check_exportable(model)
+    config = _exportable_config(model)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder; export to a new one")
-    files = {storage.CONFIG: json.dumps(_config(model), indent=2), **_tokenizer_files(model.tokenizer)}
-    with storage.replacing(folder) as scratch:
-        scratch.mkdir()
-        storage.write_tensors(scratch / storage.WEIGHTS, _tensors(model))
+    files = {storage.CONFIG: json.dumps(_config(model, config), indent=2), **_tokenizer_files(model.tokenizer)}
+    with storage.replacing(folder / storage.CONFIG) as scratch:  # It arrives last, and makes the folder a model.
+        storage.write_tensors(scratch.with_name(storage.WEIGHTS), _tensors(model, config["backbone"]["config"]))
         for name, text in files.items():
-            (scratch / name).write_text(text, encoding="utf-8")
+            scratch.with_name(name).write_text(text, encoding="utf-8")
 
 
-def _check_exportable(model: Any) -> None:
+def _exportable_config(model: LanguageModel) -> dict[str, Any]:
+    """The model's own config, if transformers can express it."""
     if not isinstance(model, LanguageModel) or not isinstance(model.backbone, xLSTM):
         raise InputError('transformers takes only a LanguageModel on an xLSTM with variant="large"')
-    network = describe(model)[1]["backbone"]["config"]
+    check_tokenizer(model)
+    config = describe(model)[1]
+    network = config["backbone"]["config"]
     needed = {"variant": "large", "slstm_at": [], "forget_gate": "sigmoid", "activation": "silu", "final_norm": True}
     for name, value in (needed | {"ffn_bias": network["bias"]}).items():
         if network[name] != value:
@@ -53,12 +55,13 @@ def _check_exportable(model: Any) -> None:
             raise InputError(f"transformers' xLSTM needs a positive {name}, but this model has {network[name]!r}")
     if network["bias"] and model.get_parameter("backbone.norm.bias").any():
         raise InputError("transformers' xLSTM has no bias in its last norm, but this model's is not zero")
+    return config
 
 
-def _tensors(model: LanguageModel) -> dict[str, Tensor]:
+def _tensors(model: LanguageModel, network: dict[str, Any]) -> dict[str, Tensor]:
     ours, theirs = model.state_dict(), {}
     ours["head.weight"] = ours["head.weight"].clone()  # It may be tied, and theirs never is.
-    for rule in language_model_layout(model.backbone.config, model.vocab_size, fused=False, transformers=True).rules:
+    for rule in language_model_layout(network, model.vocab_size, fused=False, transformers=True).rules:
         if rule.theirs:
             (name,) = rule.ours
             parts = ours[name].split([shape[0] for shape in rule.theirs.values()])
@@ -67,8 +70,8 @@ def _tensors(model: LanguageModel) -> dict[str, Tensor]:
     return theirs
 
 
-def _config(model: LanguageModel) -> dict[str, Any]:
-    network = model.backbone.config
+def _config(model: LanguageModel, config: dict[str, Any]) -> dict[str, Any]:
+    network = config["backbone"]["config"]
     dim = network["dim"]
 
     def factor(width: int) -> float:
@@ -90,7 +93,7 @@ def _config(model: LanguageModel) -> dict[str, Any]:
         "ffn_round_up_to_multiple_of": 1,
         "norm_eps": float(network["norm_eps"]),
         "gate_soft_cap": float(network["gate_cap"]),
-        "output_logit_soft_cap": float(model.config["logit_cap"] or _NO_CAP),
+        "output_logit_soft_cap": float(config["logit_cap"] or _NO_CAP),
         # Their cache rounds these widths up to 64 while their weights do not, so it fails on any other width.
         "use_cache": network["key_dim"] % 64 == network["inner_dim"] % 64 == 0,
         "bos_token_id": getattr(model.tokenizer, "bos_id", None),
@@ -99,15 +102,28 @@ def _config(model: LanguageModel) -> dict[str, Any]:
     }
 
 
-def _tokenizer_files(tokenizer: Any) -> dict[str, str]:
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    if isinstance(tokenizer, ByteTokenizer):
-        definition = json.dumps(_BYTES)
-    elif isinstance(tokenizer, SubwordTokenizer):
-        definition = tokenizer.definition
-        added = {token["id"]: token["content"] for token in json.loads(definition).get("added_tokens", [])}
-        special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        settings |= {name: added[token] for name, token in special.items() if token in added}
-    else:
+def _tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, str]:
+    if tokenizer is None:
         return {}
-    return {DEFINITION: definition, "tokenizer_config.json": json.dumps(settings, indent=2)}
+    definition = json.loads(tokenizer.definition) if isinstance(tokenizer, SubwordTokenizer) else _BYTES
+    added = {token["id"]: token["content"] for token in definition.get("added_tokens", [])}
+    special = {"bos_token": tokenizer.start_id, "eos_token": tokenizer.eos_id}
+    settings = {name: added[token] for name, token in special.items() if token in added}
+    # recurra puts the start token before a text, and neither adds, pads nor cuts anything else.
+    start = _prefixing(tokenizer.start_id, added.get(tokenizer.start_id, "<start>"))
+    return {
+        DEFINITION: json.dumps(definition | {"post_processor": start, "truncation": None, "padding": None}),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **settings}, indent=2),
+    }
+
+
+def _prefixing(token: int, name: str) -> dict[str, Any]:
+    """The post-processor of a tokenizer.json that puts one token before the text."""
+    start = {"SpecialToken": {"id": name, "type_id": 0}}
+    first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, second],
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
+    }

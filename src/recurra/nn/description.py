@@ -1,14 +1,18 @@
 """Modules as JSON and back. A name from a file only ever selects among the classes listed here."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from recurra.equations import Cell, cells
 from recurra.errors import InputError
+from recurra.kernels.traced import Traced
 from recurra.nn.cells import GRUCell, LSTMCell, RNNCell, XLSTMCell
 from recurra.nn.language_model import LanguageModel
 from recurra.nn.layers import GRU, LSTM, RNN, Recurrent, sLSTM
@@ -19,6 +23,14 @@ _CLASSES = (RNNCell, GRUCell, LSTMCell, XLSTMCell, RNN, GRU, LSTM, sLSTM, mLSTM,
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in _CLASSES}
 _BUILT_IN_CELLS = {cell.__name__: cell for cell in (*cells.RNN.values(), cells.GRU, cells.LSTM, *cells.SLSTM.values())}
 
+LARGEST_SIZE = 2**20  # Unless the weights themselves have a longer axis.
+_DEPTHS = ("num_blocks", "num_layers", "networks")
+_REAL_NUMBERS = ("dropout", "gradient_clip", "gate_cap", "logit_cap", "norm_eps")
+_NOT_NUMBERS = {"backbone": dict, "cell": dict, "slstm_at": list} | dict.fromkeys(
+    ("activation", "forget_gate", "nonlinearity", "variant"), str
+)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks", "_state_dict_hooks")
+
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -26,31 +38,60 @@ def describe(module: nn.Module) -> tuple[str, dict[str, Any]]:
     """The kind and config from which `rebuild` makes this module again; an error now if it could not."""
     kind, config = _describe(module)
     cell = next((part.cell for part in module.modules() if type(part) is Recurrent), None)
-    empty = _construct(kind, config, cell)
-    problem = f"this {kind} was altered after it was built, so it could not be loaded; save its state_dict instead"
-    check_shapes(_shapes(module.state_dict()), _shapes(empty.state_dict()), problem)
-    parts = dict(module.named_modules(remove_duplicate=False))
-    for name, part in empty.named_modules():
-        if type(parts.get(name)) is not type(part):
-            raise InputError(f"{problem}: {name} is no longer a {type(part).__name__}")
+    problem = f"this {kind} was altered after it was built, so it would load as another model"
+    advice = "; undo that, or save its state_dict instead"
+    tensors = module.state_dict()
+    try:
+        empty = _construct(kind, config, tensors, cell)
+        check_weights(tensors, empty, "its weights are not those of its arguments")
+    except InputError as error:
+        raise InputError(f"{problem}: {error}{advice}") from error
+    if edit := next(_edits(module, empty), None):
+        raise InputError(f"{problem}: {edit}{advice}")
     return kind, config
 
 
 def rebuild(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], cell: type[Cell] | None = None) -> Any:
     """Build a module in evaluation mode around `tensors`, which become its parameters without being copied."""
-    try:
-        module = _construct(kind, config, cell)
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"the config does not describe a {kind} that this release can build: {error}") from error
-    check_shapes(_shapes(tensors), _shapes(module.state_dict()), "the weights do not match the config")
+    module = _construct(kind, config, tensors, cell)
+    check_weights(tensors, module, "the weights do not match the config")
     parameters = {id(tensor): nn.Parameter(tensor) for tensor in tensors.values()}
     module.load_state_dict({name: parameters[id(tensor)] for name, tensor in tensors.items()}, assign=True)
     # Weights gathered from several processes, or kept as the best so far, arrive as equal copies.
     if config.get("tie_weights") and torch.equal(module.embedding.weight, module.head.weight):
         module.embedding.weight = module.head.weight
     return module.eval()
+
+
+def check_arguments(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Refuse values of the wrong type, and sizes that `tensors` cannot have, before any time goes into building."""
+    largest = max([LARGEST_SIZE, *(size for tensor in tensors.values() if tensor.numel() for size in tensor.shape)])
+    for name, value in config.items():
+        if name in _NOT_NUMBERS:
+            if not isinstance(value, _NOT_NUMBERS[name]):
+                raise InputError(f"the config's {name} must be a {_NOT_NUMBERS[name].__name__}, got {value!r:.60}")
+        elif value is None:
+            continue
+        elif isinstance(value, str | list | dict) or value != value or (name == "logit_cap" and abs(value) == math.inf):
+            raise InputError(f"the config's {name} cannot be {value!r:.60}")
+        elif name in _DEPTHS and value > len(tensors):
+            raise InputError(f"the config has {name} = {value}, but the weights are only {len(tensors)} tensors")
+        elif isinstance(value, int) and abs(value) >= 2**63:
+            raise InputError(f"the config's {name} does not fit in 64 bits")
+        elif name not in _REAL_NUMBERS and value > largest:
+            raise InputError(f"the config has {name} = {value}, but no weight has an axis longer than {largest:,}")
+
+
+def check_weights(tensors: Mapping[str, Tensor], module: nn.Module, problem: str) -> None:
+    """Refuse `tensors` unless they can be the whole state dict of `module`."""
+    check_shapes(_shapes(tensors), _shapes(module.state_dict()), problem)
+    for name, tensor in tensors.items():
+        check_unquantised(name, tensor)
+
+
+def check_unquantised(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        raise InputError(f"{name} is {tensor.dtype}: quantised weights are not supported")
 
 
 def check_shapes(found: Shapes, expected: Shapes, problem: str) -> None:
@@ -77,6 +118,43 @@ def _shapes(tensors: Mapping[str, Tensor]) -> Shapes:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
+def _edits(module: nn.Module, fresh: nn.Module, prefix: str = "") -> Iterator[str]:
+    """How `module` differs from one just built, other than in its weights, its mode and its caches."""
+    label = prefix.removesuffix(".") or "it"
+    if type(module) is not type(fresh):
+        yield f"{label} is no longer a {type(fresh).__name__}"
+        return
+    if any(getattr(module, hooks) for hooks in _HOOKS):
+        yield f"{label} has a hook"
+    for name in sorted((vars(module).keys() | vars(fresh).keys()) - {"training", "tokenizer"}):
+        found, built = getattr(module, name, None), getattr(fresh, name, None)
+        if name in vars(fresh) and (isinstance(found, Traced) or isinstance(built, Traced)):
+            if _equation(found) != _equation(built):
+                yield f"{label} computes another function than its arguments describe"
+        elif name not in vars(fresh) and callable(built):
+            if not _is_own_method(module, name):
+                yield f"{prefix}{name} was replaced"
+        # An attribute that a fresh module lacks is the user's own note, which nothing here reads.
+        elif not name.startswith("_") and hasattr(fresh, name) and (isinstance(found, Tensor) or found != built):
+            yield f"{prefix}{name} is {found!r:.60}, not {built!r:.60}"
+    for name in sorted((module._modules.keys() ^ fresh._modules.keys()) | (module._buffers.keys() ^ fresh._buffers)):
+        yield f"{prefix}{name} was added or removed"
+    for name, part in fresh.named_children():
+        yield from _edits(getattr(module, name), part, f"{prefix}{name}.")
+
+
+def _equation(traced: object) -> list[object]:
+    return [getattr(traced, name, None) for name in ("cell", "function", "constants")]
+
+
+def _is_own_method(module: nn.Module, name: str) -> bool:
+    """Whether an attribute is the class's method still, at most wrapped to recompute its activations in training."""
+    method = getattr(module, name)
+    if isinstance(method, partial) and method.func is checkpoint and len(method.args) == 1:
+        method = method.args[0]
+    return getattr(method, "__self__", None) is module and method.__func__ is getattr(type(module), name)
+
+
 def _describe(module: Any) -> tuple[str, dict[str, Any]]:
     if type(module) not in _CLASSES:  # A subclass may compute something else.
         raise InputError(
@@ -97,20 +175,27 @@ def _declaration(cell: type[Cell]) -> dict[str, Any]:
     return terms | {"state": list(cell.state), "unit_params": list(cell.unit_params)}
 
 
-def _construct(kind: str, config: Mapping[str, Any], cell: type[Cell] | None) -> Any:
-    """The module on the meta device, where it takes no memory and draws no random numbers."""
+def _construct(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], cell: type[Cell] | None) -> Any:
+    """The module that `tensors` are for, on the meta device, where it takes no memory and draws no random numbers."""
     if kind not in KINDS:
         raise InputError(f"this release does not know models of the kind {kind!r}: upgrade recurra")
-    arguments = dict(config)
-    if kind == "LanguageModel":
-        arguments["backbone"] = _construct(config["backbone"]["kind"], config["backbone"]["config"], cell)
-    if kind == "Recurrent":
-        arguments["cell"] = _choose_cell(config["cell"], cell)
-    with _WithoutWeights():
-        return KINDS[kind](**arguments)
+    try:
+        arguments = dict(config)
+        check_arguments(arguments, tensors)
+        if kind == "LanguageModel":
+            arguments["backbone"] = _construct(config["backbone"]["kind"], config["backbone"]["config"], tensors, cell)
+        if kind == "Recurrent":
+            arguments["cell"] = _choose_cell(config["cell"], cell)
+        with WithoutWeights():
+            return KINDS[kind](**arguments)
+    except InputError:
+        raise
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"the config does not describe a {kind} that this release can build: {reason}") from error
 
 
-class _WithoutWeights(TorchFunctionMode):
+class WithoutWeights(TorchFunctionMode):
     """`torch.device("meta")` less the initialisers, whose meta kernels take a second or two to import."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
