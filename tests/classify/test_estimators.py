@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.base import clone, is_classifier, is_regressor
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import accuracy_score, r2_score, recall_score
 from sklearn.model_selection import GridSearchCV
 
 import recurra
@@ -50,6 +50,49 @@ def test_the_classifier_learns_the_order_of_events(filters):
     assert model.score(X, y) == accuracy_score(y, model.predict(X)) > 0.9
     assert model.held_out_score_ > 0.9
     np.testing.assert_allclose(model.predict_proba(X).sum(1), 1)
+
+
+def faults(count, share, seed=0):
+    """Noise, of which a share is raised for a few steps. The best possible recall of both classes is 0.89."""
+    X, y = np.random.default_rng(seed).normal(size=(count, 20)), np.arange(count) < share * count
+    X[y, 8:14] += 1
+    return X, y.astype(int)
+
+
+@pytest.mark.parametrize("filters", [0, 128])
+def test_a_rare_class_is_found(filters):
+    model = SequenceClassifier(hidden_size=16, networks=2, filters=filters, steps=60).fit(*faults(400, 0.05))
+    X, y = faults(600, 0.5, seed=1)
+    recall = recall_score(y, model.predict(X), average=None)
+    assert recall.min() > 0.6
+    assert model.held_out_score_ == pytest.approx(recall.mean(), abs=0.12)
+
+
+def test_the_score_shows_a_class_that_is_never_found():
+    X, y = faults(200, 0.05)
+    model = SequenceClassifier(**TINY, class_weight=None).fit(np.random.default_rng(0).permutation(X), y)
+    assert (model.held_out_recall_.tolist(), model.held_out_score_) == ([1, 0], 0.5)
+
+
+def test_one_stray_label_does_not_take_over():
+    X, y = faults(200, 0.5)
+    y[0] = 2
+    model = SequenceClassifier(**TINY | {"filters": 128, "steps": 30}).fit(X, y)
+    assert np.mean(model.predict(faults(200, 0.5, seed=1)[0]) == 2) < 0.02
+
+
+@pytest.mark.parametrize("estimator", [SequenceClassifier, SequenceRegressor])
+def test_integers_that_may_be_token_ids_are_refused_until_their_meaning_is_given(estimator):
+    ids = np.random.default_rng(0).integers(6, size=(80, 5))
+    y = (ids == 3).any(1).astype(int)
+    padded = np.c_[ids, np.full(80, -100)]
+    for X in (ids, ids.tolist(), torch.tensor(ids)[..., None], iter(ids), pd.DataFrame(ids), padded):
+        with pytest.raises(InputError, match="token ids or measurements"):
+            estimator(**TINY).fit(X, y)
+    assert estimator(**TINY | {"filters": 128}).fit([np.eye(6)[x] for x in ids], y).held_out_score_ > 0.7
+    for X in (ids - 3, ids % 2, np.stack([ids, ids], 2)):
+        found, expected = (estimator(**TINY).fit(each, y)._outputs(X) for each in (X, X.astype(float)))
+        assert torch.equal(found, expected)
 
 
 def test_random_labels_get_no_confidence():
@@ -161,6 +204,16 @@ def test_a_damaged_save_is_named(classifier, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(header))
     with pytest.raises(InputError, match="SequenceClassifier is damaged"):
         recurra.load(tmp_path)
+
+
+@pytest.mark.parametrize("size", ["channels", "outputs", "span", "hidden_size", "networks", "filters"])
+def test_a_saved_plan_of_absurd_size_or_type_is_refused(classifier, size, tmp_path):
+    classifier.save(tmp_path)
+    header = json.loads((tmp_path / "config.json").read_text())
+    for header["config"]["plan"][size] in (10**6, 10**12, 10**400, "8", -1):
+        (tmp_path / "config.json").write_text(json.dumps(header))
+        with pytest.raises(InputError, match="is damaged"):
+            recurra.load(tmp_path)
 
 
 def test_scikit_learn_can_search_over_it():

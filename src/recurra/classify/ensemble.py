@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from recurra.training import Settings, fit
 WINDOWS = 32  # How many windows a network sees of a sequence of median length.
 WINDOWS_AT_ONCE = 4096
 BATCH = 32
+FEWEST_TO_BALANCE = 10  # A smaller class weighs as if it had this many, so that a stray label cannot take over.
 RIDGE_LOGITS = 8.0  # Brings a ridge's estimates of 0 and 1 to the scale of a network's logits.
 SHARES = torch.linspace(0, 1, 11).tolist()
+SHIFTS = torch.linspace(0, 2, 21).tolist()
 SHARPNESSES = torch.logspace(-4, 2, 19, base=2).tolist()
 
 
@@ -57,8 +59,15 @@ class Ensemble(nn.Module):
         self.register_buffer("scales", torch.full((2, plan.channels), torch.inf, dtype=torch.float64))
         self.register_buffer("blend", torch.zeros(2))  # The weights of the networks' mean and of the ridge.
 
-    def fit(self, arrays: Sequence[np.ndarray], targets: Tensor, settings: Settings, progress: bool) -> Tensor:
-        """Learn class numbers (N,) or values (N, outputs), and return the outputs that each got while held out."""
+    def fit(
+        self, arrays: Sequence[np.ndarray], targets: Tensor, balanced: bool, settings: Settings, progress: bool
+    ) -> Tensor:
+        """Learn class numbers (N,) or values (N, outputs), and return the outputs that each got while held out.
+
+        If `balanced`, a rare class counts as much in all as a common one.
+        """
+        rarity = _rarity(targets) if balanced else torch.ones(self.plan.outputs)
+        importance = rarity[targets] if balanced else torch.ones(len(targets))
         self._measure(arrays)
         sequences, members = self._prepare(arrays), torch.zeros(2, len(arrays), self.plan.outputs)
         # Dealing the sorted targets out in turn gives every fold its share of each class, or of each range of values.
@@ -66,15 +75,22 @@ class Ensemble(nn.Module):
         order = order[targets[order].view(len(targets), -1)[:, 0].argsort(stable=True)]
         for index, network in enumerate(self.networks):
             held_out = order[index :: len(self.networks)]
-            batches = _batches(sequences, targets, order[~torch.isin(order, held_out)], self.plan.stride)
+            rows = order[~torch.isin(order, held_out)]
+            # Repeating a rare class's rows, unlike scaling their loss, puts some of them in every batch.
+            rows = rows.repeat_interleave(importance[rows].round().long())
+            batches = _batches(sequences, targets, rows, self.plan.stride)
             seeded = replace(settings, seed=int(torch.randint(2**31, ())))
             fit(network, batches, _loss, seeded, progress=progress)
             members[0, held_out] = _run([network.cpu()], [sequences[row] for row in held_out])
         if self.ridge:
             wanted = targets if targets.is_floating_point() else RIDGE_LOGITS * one_hot(targets, self.plan.outputs)
-            members[1] = self.ridge.fit(sequences, wanted.float())
-        self.blend = _weigh(members, targets, SHARES if self.ridge else [1.0])
-        return torch.tensordot(self.blend, members, 1)
+            members[1] = self.ridge.fit(sequences, wanted.float(), importance)
+        self.blend, offsets = _weigh(members, targets, importance, rarity, SHARES if self.ridge else [1.0])
+        for network in self.networks:
+            network.get_parameter("head.bias").data += offsets
+        if self.ridge:
+            self.ridge.bias += offsets
+        return torch.tensordot(self.blend, members + offsets, 1)
 
     def forward(self, arrays: Sequence[np.ndarray]) -> Tensor:
         sequences = self._prepare(arrays)
@@ -93,6 +109,12 @@ class Ensemble(nn.Module):
         centre, scales = self.centre.numpy(), self.scales.numpy().ravel()
         scaled = (np.nan_to_num(np.hstack([array - centre, _changes(array)]) / scales) for array in arrays)
         return [torch.from_numpy(4 * np.arcsinh(array / 4)).float() for array in scaled]
+
+
+def _rarity(classes: Tensor) -> Tensor:
+    """How many times rarer each class is than the commonest."""
+    counts = classes.bincount().clamp(min=FEWEST_TO_BALANCE)
+    return counts.max() / counts
 
 
 def _changes(array: np.ndarray) -> np.ndarray:
@@ -135,17 +157,24 @@ def _run(networks: Sequence[Any], sequences: Sequence[Tensor]) -> Tensor:
     return outputs
 
 
-def _weigh(members: Tensor, targets: Tensor, shares: Sequence[float]) -> Tensor:
-    """The likeliest weights for the members' held-out outputs (2, N, outputs), under a prior that they are equal."""
+def _weigh(
+    members: Tensor, targets: Tensor, importance: Tensor, rarity: Tensor, shares: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """The likeliest weights for the members' held-out outputs (2, N, outputs), under a prior that they are equal.
 
-    def cost(share: float, sharpness: float) -> float:
-        outputs = sharpness * torch.lerp(members[1], members[0], share)
+    Members learn a rare class's few examples by heart, and then expect too few new ones. The second result makes up for
+    that: an offset for each output, in proportion to the logarithm of its `rarity`.
+    """
+    importance, lean = importance / importance.mean(), rarity.log()
+
+    def cost(share: float, sharpness: float, shift: float) -> float:
+        outputs = sharpness * torch.lerp(members[1], members[0], share) + shift * lean
         if targets.is_floating_point():
             surprise = len(targets) / 2 * (mse_loss(outputs, targets) + 1e-12).log()
         else:
-            surprise = cross_entropy(outputs, targets, reduction="sum")
-        return float(surprise) + 8 * (share - 0.5) ** 2 + math.log(sharpness) ** 2
+            surprise = importance @ cross_entropy(outputs, targets, reduction="none")
+        return float(surprise) + 8 * (share - 0.5) ** 2 + math.log(sharpness) ** 2 + shift**2
 
     sharpnesses = [1.0] if targets.is_floating_point() else SHARPNESSES
-    _, share, sharpness = min((cost(a, b), a, b) for a in shares for b in sharpnesses)
-    return sharpness * torch.tensor([share, 1 - share])
+    share, sharpness, shift = min(product(shares, sharpnesses, SHIFTS if lean.any() else [0.0]), key=lambda x: cost(*x))
+    return sharpness * torch.tensor([share, 1 - share]), shift / sharpness * lean

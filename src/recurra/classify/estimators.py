@@ -2,8 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from recurra import storage
 from recurra.classify import inputs
 from recurra.classify.ensemble import BATCH, Ensemble, Plan
 from recurra.errors import InputError
+from recurra.nn.description import WithoutWeights, check_arguments, check_weights
 from recurra.ops.checks import check_sizes
 from recurra.training import Settings
 
@@ -87,12 +89,10 @@ class SequenceEstimator:
     def from_saved(cls, saved: storage.Saved) -> Self:
         try:
             self = cls(**saved.config["arguments"])
-            with torch.random.fork_rng(devices=[]):
-                self.ensemble_ = Ensemble(Plan(**saved.config["plan"])).eval()
-            self.ensemble_.load_state_dict(saved.tensors)
+            self.ensemble_ = _rebuild(Plan(**saved.config["plan"]), saved.tensors)
             self.channel_names_, self.held_out_score_ = saved.config["channel_names"], saved.config["held_out_score"]
             self._restore_targets(**saved.config["targets"])
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the saved {saved.kind} is damaged: {error!r}") from error
         return self
 
@@ -103,14 +103,23 @@ class SequenceEstimator:
         raise NotImplementedError
 
     def _read_training_set(self, X: Any) -> tuple[list[np.ndarray], list[str] | None]:
+        X = list(X) if isinstance(X, Iterator) else X  # It is read more than once.
         sequences = inputs.read_sequences(X)
         if len(sequences) < 2:
             raise InputError(f"fit needs at least 2 sequences, got {len(sequences)}")
+        inputs.refuse_token_ids(X)
         if sequences[0].shape[1] > 1 and all(len(sequence) == 1 for sequence in sequences):
             warnings.warn("every sequence has one step: is X laid out as (channels, steps)? Transpose it", stacklevel=3)
         return sequences, inputs.channel_names(X)
 
-    def _train(self, sequences: list[np.ndarray], names: list[str] | None, targets: Tensor, outputs: int) -> Tensor:
+    def _train(
+        self,
+        sequences: list[np.ndarray],
+        names: list[str] | None,
+        targets: Tensor,
+        outputs: int,
+        balanced: bool = False,
+    ) -> Tensor:
         """Fit a new ensemble, and return its held-out outputs. A failure leaves the estimator as it was."""
         usual = min(max(math.ceil(EPOCHS * len(sequences) / BATCH), FEWEST_STEPS), MOST_STEPS)
         steps = usual if self.steps is None else self.steps
@@ -124,7 +133,7 @@ class SequenceEstimator:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed))
             ensemble = Ensemble(plan)
-            held_out = ensemble.fit(sequences, targets, settings, self.verbose)
+            held_out = ensemble.fit(sequences, targets, balanced, settings, self.verbose)
         self.ensemble_, self.channel_names_ = ensemble.eval(), names
         return held_out
 
@@ -139,20 +148,32 @@ class SequenceEstimator:
         return ensemble(inputs.read_sequences(X, ensemble.plan.channels)).double()
 
 
+@dataclass(kw_only=True, eq=False)
 class SequenceClassifier(SequenceEstimator):
     """Gives each sequence a label. X is a list of (steps, channels) arrays, of any lengths, in which NaN is a gap.
 
-    After `fit`, `classes_` holds the labels, and `held_out_score_` the accuracy on training sequences that were held
-    out. `SequenceEstimator` describes the arguments.
+    After `fit`, `classes_` holds the labels, and `held_out_recall_` the share of each that was found among training
+    sequences that were held out. `held_out_score_` is their mean, the balanced accuracy. `SequenceEstimator` describes
+    the other arguments.
+
+    Attributes:
+        class_weight: "balanced" makes a rare class count as much in all as a common one, and gives probabilities as if
+            the classes were equally common. With None every sequence counts the same.
     """
 
     _KIND = "SequenceClassifier"
 
+    class_weight: Literal["balanced"] | None = "balanced"
+
     def fit(self, X: Any, y: Any) -> Self:
+        if self.class_weight not in ("balanced", None):
+            raise InputError(f'class_weight must be "balanced" or None, got {self.class_weight!r}')
         sequences, names = self._read_training_set(X)
         classes, indices = inputs.encode_labels(inputs.read_labels(y, len(sequences)))
-        held_out = self._train(sequences, names, torch.from_numpy(indices), len(classes))
-        self.classes_, self.held_out_score_ = classes, float(np.mean(held_out.numpy().argmax(1) == indices))
+        held_out = self._train(sequences, names, torch.from_numpy(indices), len(classes), bool(self.class_weight))
+        recall = np.bincount(indices, held_out.numpy().argmax(1) == indices) / np.bincount(indices)
+        self.classes_, self.held_out_score_ = classes, float(recall.mean())
+        self.held_out_recall_: np.ndarray | None = recall
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -180,10 +201,13 @@ class SequenceClassifier(SequenceEstimator):
         labels = (self.classes_.astype(str) if self.classes_.dtype.kind in "SM" else self.classes_).tolist()
         if odd := [label for label in labels if type(label) not in (str, int, float, bool, np.str_)]:
             raise InputError(f"only text, numbers and NumPy dates can be saved as labels, not {odd[0]!r}; use pickle")
-        return {"labels": labels, "dtype": self.classes_.dtype.str}
+        return {"labels": labels, "dtype": self.classes_.dtype.str, "recall": self.held_out_recall_}
 
-    def _restore_targets(self, labels: list[Any], dtype: str) -> None:
+    def _restore_targets(self, labels: list[Any], dtype: str, recall: list[float] | None = None) -> None:
         self.classes_ = np.array(labels, dtype).reshape(self.ensemble_.plan.outputs)
+        self.held_out_recall_ = None if recall is None else np.array(recall, float)
+        if recall is None:  # It was fitted by a release that did not weigh the classes.
+            self.class_weight = None
 
 
 class SequenceRegressor(SequenceEstimator):
@@ -235,6 +259,19 @@ class SequenceRegressor(SequenceEstimator):
 
 
 ESTIMATORS: dict[str, type[SequenceEstimator]] = {kind._KIND: kind for kind in (SequenceClassifier, SequenceRegressor)}
+
+
+def _rebuild(plan: Plan, tensors: dict[str, Tensor]) -> Ensemble:
+    """An ensemble around `tensors`. It takes no memory of its own, whatever the plan says."""
+    check_sizes(0, **asdict(plan))
+    check_sizes(span=plan.span, networks=plan.networks)
+    check_arguments(asdict(plan) | {"span": plan.stride}, tensors)  # The span shows in the weights only as the stride.
+    with WithoutWeights():
+        ensemble = Ensemble(plan)
+    check_weights(tensors, ensemble, "the weights do not match the config")
+    dtypes = {name: tensor.dtype for name, tensor in ensemble.state_dict().items()}
+    ensemble.load_state_dict({name: tensor.to(dtypes[name]) for name, tensor in tensors.items()}, assign=True)
+    return ensemble.eval()
 
 
 def _r_squared(values: np.ndarray, predicted: np.ndarray) -> float:

@@ -40,19 +40,25 @@ class FilterRidge(nn.Module):
         self.register_buffer("weight", torch.zeros(features, outputs))
         self.register_buffer("bias", torch.zeros(outputs))
 
-    def fit(self, sequences: Sequence[Tensor], targets: Tensor) -> Tensor:
-        """Fit `targets` (N, outputs), and return each one as predicted without it."""
+    def fit(self, sequences: Sequence[Tensor], targets: Tensor, importance: Tensor) -> Tensor:
+        """Fit `targets` (N, outputs), each with its `importance` (N,), and return each one as predicted without it."""
         order = torch.randperm(len(sequences))
+        if len(order) > MOST_ROWS:  # A uniform sample could lose a rare class.
+            order = (torch.empty(len(order)).exponential_() / importance).argsort()
         rows, others = order[:MOST_ROWS], order[MOST_ROWS:]
         chosen = [sequences[row] for row in rows]
         self._draw(chosen)
         features = torch.empty(len(rows), len(self.centre))
         for group in group_by_length([len(x) for x in chosen], STEPS_AT_ONCE):
             features[group] = self._features(*pad(chosen[row] for row in group))
-        self.centre, self.bias = features.mean(0), targets[rows].mean(0)
+        # The rows that were left out hand their weight to those of like importance that were kept.
+        levels, level = importance.unique(return_inverse=True)
+        shares = (levels * level.bincount() / level[rows].bincount(minlength=len(levels)))[level[rows]]
+        shares /= shares.sum()
+        self.centre, self.bias = shares @ features, shares @ targets[rows]
         # The floor keeps a feature that hardly varies here from swamping the rest on new sequences.
         scale = (features.std(0) + 0.01) * math.sqrt(len(self.centre))
-        weight, errors = ridge((features - self.centre) / scale, targets[rows] - self.bias)
+        weight, errors = ridge((features - self.centre) / scale, targets[rows] - self.bias, shares)
         self.weight = weight / scale[:, None]
         held_out = torch.empty_like(targets)
         held_out[rows], held_out[others] = targets[rows] - errors, self([sequences[row] for row in others])
@@ -93,15 +99,19 @@ class FilterRidge(nn.Module):
         return torch.cat(features, 1)
 
 
-def ridge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and leave-one-out errors of ridge regression on centred data, at the penalty with the least."""
-    x, y = x.double(), y.double()
+def ridge(x: Tensor, y: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and leave-one-out errors of ridge regression, at the penalty with the least.
+
+    Each row has its share of the loss. The shares sum to 1, and `x` and `y` are centred under them.
+    """
+    root = (len(x) * shares.double()).sqrt()[:, None]
+    x, y = root * x, root * y
     variances, directions = torch.linalg.eigh(x @ x.T)
     projected, squares, fits = directions.T @ y, directions.square(), []
     for penalty in PENALTIES:
         kept = variances / (variances + penalty)
         residuals = y - directions @ (kept[:, None] * projected)
-        leverage = 1 / len(x) + squares @ kept  # The first term is the intercept's.
+        leverage = shares + squares @ kept  # The first term is the intercept's.
         fits.append((residuals / penalty, residuals / (1 - leverage[:, None])))
     dual, errors = min(fits, key=lambda fit: float(fit[1].square().sum()))
-    return (x.T @ dual).float(), errors.float()
+    return (x.T @ dual).float(), (errors / root).float()

@@ -28,6 +28,21 @@ def read_sequences(X: Any, channels: int | None = None) -> list[np.ndarray]:
     return sequences
 
 
+def refuse_token_ids(X: Any) -> None:
+    """Refuse one channel of integers that could be ids, whose sizes and order mean nothing.
+
+    They could not if they go below zero, other than as padding. Two values alone read the same either way.
+    """
+    arrays = [_as_array(item) for item in (_as_array(X) if hasattr(X, "shape") else X)]
+    if all(array.dtype.kind in "iu" and array.size == len(array) for array in arrays):
+        values = np.unique(np.concatenate([np.ma.compressed(array) for array in arrays]))
+        if len(values) > 2 and values[1] >= 0:
+            raise InputError(
+                "X holds integers, which may be token ids or measurements. Pass measurements as floats, as in "
+                "[np.asarray(x, float) for x in X], and ids with a channel each, as in [np.eye(count)[x] for x in X]"
+            )
+
+
 def channel_names(X: Any, expected: list[str] | None = None) -> list[str] | None:
     """The columns that the data frames among the sequences share, if there are any."""
     for index, item in enumerate(X if isinstance(X, list | tuple) else ()):
