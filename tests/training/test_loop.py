@@ -5,14 +5,16 @@ import math
 import os
 import signal
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
 
 from recurra.errors import InputError
-from recurra.training import Checkpoints, Diverged, Interrupted, Settings, fit, loop, pick_device
-from recurra.training.optimizer import QUINTICS, orthogonalize
+from recurra.training import Checkpoints, Diverged, Interrupted, Settings, fit, hardware, loop, pick_device
+from recurra.training.optimizer import QUINTICS, gradient_norm, orthogonalize
+from recurra.training.terminal import HANGUP
 
 X = torch.randn(32, 16, generator=torch.Generator().manual_seed(0))
 Y = X[:, :2].square()
@@ -28,8 +30,9 @@ def squared_error(model, batch):
 
 
 def train(model, *, batches=((X, Y),), loss=squared_error, validate=None, checkpoints=None, log=None, **settings):
+    own = settings.pop("optimizer") if isinstance(settings.get("optimizer"), torch.optim.Optimizer) else None
     settings = Settings(device="cpu", **settings)
-    return fit(model, batches, loss, settings, validate=validate, checkpoints=checkpoints, log=log)
+    return fit(model, batches, loss, settings, optimizer=own, validate=validate, checkpoints=checkpoints, log=log)
 
 
 def assert_same(first, second, **tolerance):
@@ -204,7 +207,7 @@ class RandomRows:
         self.served = int(state["served"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, HANGUP])
 def test_a_signal_saves_the_run_and_resuming_is_exact(tmp_path, number):
     options = {"steps": 12, "optimizer": "muon", "average": 0.2, "validate": lambda m: squared_error(m, (X, Y))}
     unbroken, resumed, handler = network(0.2), network(0.2), signal.getsignal(number)
@@ -261,3 +264,104 @@ def test_batches_that_run_out_and_absent_devices_are_errors():
     for name in ("cuda:99", "abacus", "meta"):
         with pytest.raises(InputError, match="not available"):
             pick_device(name)
+
+
+class Lookup(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(5, 2, sparse=sparse)
+
+    def forward(self, x):
+        return self.table((x[:, 0] * 3).long() % 5)
+
+
+def test_sparse_gradients_train_as_dense_ones_do():
+    sparse, dense = Lookup(True), Lookup(False)
+    for model in (sparse, dense):
+        train(model, steps=5, clip=0.1, accumulate=2)
+    assert_same(sparse, dense, rtol=1e-5, atol=1e-7)
+    assert not torch.equal(sparse.table.weight, Lookup(True).table.weight)
+
+
+def test_an_optimiser_of_ones_own_keeps_its_groups_rates_under_the_schedule():
+    def sgd(model):
+        groups = [{"params": model[0].parameters(), "lr": 0.1}, {"params": model[4].parameters()}]
+        return torch.optim.SGD(groups, lr=0.02, momentum=0.9)
+
+    ours, theirs = network(), network()
+    train(ours, optimizer=(given := sgd(ours)), steps=4, clip=0.3, warmup=0, cooldown=1)
+    optimizer = sgd(theirs)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - (step + 0.5) / 4)
+    for _ in range(4):
+        optimizer.zero_grad()
+        squared_error(theirs, (X, Y)).backward()
+        nn.utils.clip_grad_norm_([*theirs[0].parameters(), *theirs[4].parameters()], 0.3)
+        optimizer.step()
+        schedule.step()
+    assert_same(ours, theirs, rtol=1e-4, atol=1e-6)
+    assert [group["lr"] for group in given.param_groups] == [0.1, 0.02]
+    with pytest.raises(InputError, match="not the model's"):
+        train(ours, optimizer=optimizer, steps=1)
+
+
+@pytest.mark.parametrize(("kind", "sparse"), [(torch.optim.NAdam, False), (torch.optim.SparseAdam, True)])
+def test_an_optimiser_of_ones_own_resumes_exactly_and_only_unchanged(tmp_path, kind, sparse):
+    def trained(batches, rate=0.1, **options):
+        model = Lookup(sparse)
+        train(model, optimizer=kind(model.parameters(), rate), batches=batches, steps=8, clip=0.1, **options)
+        return model
+
+    checkpoints = Checkpoints(tmp_path)
+    with pytest.raises(Interrupted):
+        trained(RandomRows(3, signal.SIGTERM), checkpoints=checkpoints)
+    with pytest.raises(InputError, match="began with optimizer_groups"):
+        trained(RandomRows(), rate=0.2, checkpoints=checkpoints)
+    with pytest.raises(InputError, match="began with optimizer_class"):
+        train(Lookup(sparse), batches=RandomRows(), steps=8, clip=0.1, checkpoints=checkpoints)
+    assert_same(trained(RandomRows(), checkpoints=checkpoints), trained(RandomRows()))
+
+
+def test_the_norm_of_a_large_gradient_keeps_its_precision():
+    grad = torch.rand(20_000_000).add_(1)
+    exact = math.sqrt(sum(piece.double().square().sum() for piece in grad.split(10**6)))
+    assert gradient_norm([grad]) == pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGHUP")
+def test_a_hangup_is_still_ignored_under_nohup(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        history = train(network(), batches=RandomRows(2, signal.SIGHUP), steps=4, checkpoints=Checkpoints(tmp_path))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert history.step == 4
+
+
+def test_a_closed_pipe_saves_the_run_and_other_lost_output_does_not_stop_it(tmp_path, monkeypatch):
+    def train_into(error, checkpoints):
+        monkeypatch.setattr("sys.stderr", Mock(encoding="utf-8", isatty=lambda: False, write=Mock(side_effect=error)))
+        settings = Settings(steps=20, device="cpu")
+        return fit(network(), RandomRows(), squared_error, settings, checkpoints=checkpoints, progress=True)
+
+    with pytest.raises(Interrupted, match="saved at step 3"):
+        train_into(BrokenPipeError, Checkpoints(tmp_path))
+    assert train_into(OSError, Checkpoints(tmp_path)).step == 20
+    assert train_into(BrokenPipeError, None).step == 20
+
+
+def test_clearing_checkpoints_spares_what_others_put_there(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    with pytest.raises(Interrupted):
+        train(network(), batches=RandomRows(2, signal.SIGTERM), steps=4, checkpoints=checkpoints)
+    (notes := checkpoints.latest() / "notes.txt").write_text("mine")
+    train(network(), batches=RandomRows(), steps=4, checkpoints=checkpoints)
+    assert list(tmp_path.rglob("*")) == [notes.parent, notes]
+
+
+@pytest.mark.parametrize(("backends", "device"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_totals_travel_on_a_device_that_the_process_group_serves(monkeypatch, backends, device):
+    monkeypatch.setattr(hardware, "dist", Mock(get_world_size=lambda: 2, get_backend_config=lambda: backends))
+    monkeypatch.setattr(hardware, "torch", Mock())
+    hardware.total([1.0])
+    assert hardware.torch.tensor.call_args.kwargs["device"] == device

@@ -22,7 +22,7 @@ from recurra.language.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from recurra.language.workspace import Workspace
 from recurra.nn import LanguageModel
 from recurra.training import Checkpoints, fit, hardware
-from recurra.training.run import FREE_ON_RESUME
+from recurra.training.checkpoint import FREE_ON_RESUME
 
 MIN_CHARACTERS = 500
 BPE_SIZE = 4096

@@ -1,7 +1,9 @@
 """Resumable checkpoints: a folder for each saved step, in which every process writes its own part."""
 
+import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -13,6 +15,7 @@ from recurra.errors import InputError
 from recurra.training.hardware import rank, total, world_size
 
 KIND = "TrainingCheckpoint"
+FREE_ON_RESUME = ("device", "recompute")  # Every other setting shapes the result.
 Groups = dict[str, dict[str, Tensor]]
 
 
@@ -71,11 +74,39 @@ class Checkpoints:
             groups.setdefault(group, {})[member] = tensor
         return first.config, groups
 
+    def finish(self, weights: dict[str, Tensor], diverged: bool) -> None:
+        """Publish the weights that the run ended with, and only then remove its checkpoints."""
+        if self.publish:
+            self.publish(weights)
+        self.clear()
+
     def clear(self, keep: Path | None = None) -> None:
         for step in self._steps():
             if step != keep:
-                (step / "complete").unlink(missing_ok=True)  # First, so that half a checkpoint never passes for one.
-                shutil.rmtree(step)
+                # The marker goes first, so that half a checkpoint never passes for one.
+                remove_own(step, ["complete", "rank-[0-9]*"])
 
     def _steps(self) -> list[Path]:
         return sorted(Path(self.folder).glob("step-" + "[0-9]" * 12))
+
+
+def check_unchanged(
+    folder: storage.PathLike, began: Mapping[str, object], asked: Mapping[str, object], *, show_values: bool = True
+) -> None:
+    """Refuse to resume the run in `folder` with anything but what it `began` with, which was read from JSON."""
+    for name, value in asked.items():
+        if name in began and name not in FREE_ON_RESUME and began[name] != json.loads(json.dumps(value)):
+            difference = f"{name}={began[name]}, not {value}" if show_values else name
+            raise InputError(f"cannot resume: the run in {folder} began with {difference}")
+
+
+def remove_own(folder: Path, patterns: list[str]) -> None:
+    """Remove what matches, in order, and what a killed save left. The folder goes too, unless it holds more."""
+    for pattern in [*patterns, ".recurra-*"]:
+        for path in list(folder.glob(pattern)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    with suppress(OSError):
+        folder.rmdir()

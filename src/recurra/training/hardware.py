@@ -63,7 +63,8 @@ def total(values: Sequence[float]) -> list[float]:
     """Each value summed over all processes. Every process waits here for the others."""
     if world_size() == 1:
         return list(values)
-    summed = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+    summed = torch.tensor(values, dtype=torch.float64, device=device)
     dist.all_reduce(summed)
     return summed.tolist()
 

@@ -2,10 +2,9 @@
 
 import math
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from recurra.training.checkpoint import Checkpoints, Stateful
 from recurra.training.progress import Reporter
 from recurra.training.run import History, Run
 from recurra.training.settings import Settings
+from recurra.training.terminal import CLOSED_PIPE, deferred_signals
 
 RECORDS = 200  # Lines in the metrics log, besides those of validations.
 SMOOTHING = 0.05
@@ -32,7 +32,7 @@ class Diverged(InputError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped a run, after it was saved."""
+    """Ctrl-C, SIGTERM, SIGHUP or a closed pipe stopped a run, after it was saved."""
 
     def __init__(self, signal_number: int, step: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name} and saved at step {step:,}")
@@ -45,6 +45,7 @@ def fit(
     loss: Loss,
     settings: Settings,
     *,
+    optimizer: torch.optim.Optimizer | None = None,
     validate: Validate | None = None,
     checkpoints: Checkpoints | None = None,
     log: storage.PathLike | None = None,
@@ -58,6 +59,8 @@ def fit(
         batches: Any iterable, started again when it ends. Tensors in a batch are moved to the device. Under torchrun
             each process yields its own share. With `checkpoints` it must be `Stateful`.
         loss: `loss(model, batch)` gives the mean loss of a batch.
+        optimizer: Your own, in place of the one that `settings` describe. Its groups' rates are the peaks of the
+            schedule.
         validate: `validate(model)` gives a number to minimise; it runs in eval mode, without gradients, before the
             first step and as `settings` ask. Under torchrun every process calls it, and the results are averaged.
             Without it the last weights are kept.
@@ -69,14 +72,14 @@ def fit(
         raise TypeError("to resume from checkpoints, batches need state_dict and load_state_dict")
     with ExitStack() as stack:
         stack.enter_context(hardware.process_group(device))
-        run = Run(model, settings, device)
+        run = Run(model, settings, device, optimizer)
         for context in (
             run.seeded(),
             torch.enable_grad(),
             hardware.recomputing(run.replica.module, settings.recompute),
         ):
             stack.enter_context(context)
-        signals = stack.enter_context(_deferred_signals()) if checkpoints else []
+        signals = stack.enter_context(deferred_signals()) if checkpoints else []
         resumed = checkpoints is not None and run.resume(checkpoints, batches)  # type: ignore[arg-type]
         reporter = stack.enter_context(Reporter(run.history, log, progress, unit, units_per_step))
         loop = _Loop(run, batches, loss, validate, checkpoints, reporter)
@@ -87,13 +90,13 @@ def fit(
         best = run.whole_weights(run.best)
         model.load_state_dict(best)
         model.eval()
-        loop.publish(best)
         if checkpoints and hardware.rank() == 0:
-            checkpoints.clear()
+            checkpoints.finish(best, diverged=not healthy)
     if not healthy:
+        advice = "a lower learning rate" if optimizer else f"a learning rate below {settings.learning_rate:g}"
         raise Diverged(
             f"training diverged at step {run.history.step:,}, so the weights of step {run.history.best_step:,} were "
-            f"kept; try a learning rate below {settings.learning_rate:g}"
+            f"kept; try {advice}"
         )
     return run.history
 
@@ -117,6 +120,7 @@ class _Loop:
         """Step until the budget is spent or validation says stop; False if the run diverged."""
         settings, history, processes = self.settings, self.history, hardware.world_size()
         self.run.replica.trainer.train()
+        self.run.replica.module.zero_grad()  # The caller may have left gradients behind.
         spent, stride = settings.spent(history.step, history.seconds), settings.spent(1, 0.0)
         saved_at, origin = history.seconds, None
         while spent < 1:
@@ -124,6 +128,8 @@ class _Loop:
             loss = self.backward()
             norm = self.run.optimizer.step(rate)
             origin = origin or time.perf_counter() - history.seconds  # The first step compiles, and is not charged.
+            if self.reporter.messages.pipe_closed:
+                signals.append(CLOSED_PIPE)
             # Every process must take the same turns below, so all use the same loss, clock and signal.
             loss_sum, seconds, signalled = hardware.total([float(loss), time.perf_counter() - origin, len(signals)])
             history.seconds = seconds / processes
@@ -162,7 +168,7 @@ class _Loop:
                 with hardware.autocast(device, self.settings.precision):
                     loss = self.loss(replica.trainer, batch) / count
                 loss.backward()
-            losses.append(loss.detach())
+            losses.append(loss.detach().float())
         return sum(losses[1:], losses[0])
 
     def advance(self, loss: float, gradient_norm: float) -> bool:
@@ -202,22 +208,3 @@ def _endlessly(batches: Iterable[Any]) -> Iterator[Any]:
             yield batch
         if empty:
             raise InputError("there are no batches left: pass an endless generator, or something that can start again")
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM until the step ends. A second Ctrl-C acts at once."""
-    received: list[int] = []
-
-    def collect(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    on_main_thread = threading.current_thread() is threading.main_thread()  # The only one that may set handlers.
-    previous = {number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from pathlib import Path
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
@@ -12,6 +13,7 @@ from recurra.errors import InputError
 from recurra.storage import PathLike
 from recurra.training.hardware import rank
 from recurra.training.run import History
+from recurra.training.terminal import Messages
 
 REDRAW_SECONDS = 0.25
 
@@ -22,7 +24,9 @@ class Reporter:
     def __init__(self, history: History, log: PathLike | None, visible: bool, unit: str, units_per_step: int) -> None:
         self.history, self.unit, self.units_per_step = history, unit, units_per_step
         self.log = Path(log) if log is not None and rank() == 0 else None
-        self.console = Console(stderr=True, quiet=not visible or rank() > 0, highlight=False, markup=False)
+        self.messages = Messages()
+        quiet = not visible or rank() > 0
+        self.console = Console(file=cast(TextIO, self.messages), quiet=quiet, highlight=False, markup=False)
         self.bar = Progress(
             *(BarColumn(bar_width=16), TaskProgressColumn(), TimeRemainingColumn(compact=True), "{task.description}"),
             console=self.console,

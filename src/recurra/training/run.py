@@ -1,7 +1,6 @@
 """Everything about a run that changes as it trains, and how that is kept in a checkpoint."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from recurra.errors import InputError
-from recurra.training.checkpoint import Checkpoints, Groups, Stateful
+from recurra.training.checkpoint import Checkpoints, Groups, Stateful, check_unchanged
 from recurra.training.hardware import Replica, rank
-from recurra.training.optimizer import Optimizer
+from recurra.training.optimizer import BuiltInOptimizer, Optimizer, TorchOptimizer
 from recurra.training.settings import Settings
-
-FREE_ON_RESUME = ("device", "recompute")  # Every other setting shapes the result.
 
 
 @dataclass
@@ -37,10 +34,17 @@ class History:
 class Run:
     """A model in training, with its optimiser, moving average, best weights and history."""
 
-    def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, device: torch.device, optimizer: torch.optim.Optimizer | None
+    ) -> None:
         self.settings, self.device = settings, device
         self.replica = Replica(model, device, shard=settings.shard)
-        self.optimizer = Optimizer(self.replica.module, settings, sharded=self.replica.sharded)
+        self.optimizer: Optimizer = (
+            BuiltInOptimizer(self.replica.module, settings, sharded=self.replica.sharded)
+            if optimizer is None
+            else TorchOptimizer(model, settings, optimizer)
+        )
+        self.choices = dataclasses.asdict(settings) | self.optimizer.describe()
         self.history = History()
         values = self.optimizer.values
         self.average = {name: value.clone() for name, value in values.items()} if settings.average else {}
@@ -78,9 +82,9 @@ class Run:
         return {name: tensor.cpu() for name, tensor in self.replica.gather(shards)}
 
     def save(self, checkpoints: Checkpoints, data: Stateful) -> None:
-        record = {"settings": dataclasses.asdict(self.settings), "history": dataclasses.asdict(self.history)}
+        record = {"settings": self.choices, "history": dataclasses.asdict(self.history)}
         own = {"data": data.state_dict(), "random": {name: g.get_state() for name, g in self.generators().items()}}
-        shared = self._tensors()
+        shared = self._tensors() | self.optimizer.state()
         if self.replica.sharded:
             shared, own = {}, shared | own
         checkpoints.write(self.history.step, record, shared, own)
@@ -90,13 +94,12 @@ class Run:
         if (step := checkpoints.latest()) is None:
             return False
         record, saved = checkpoints.read(step)
-        for name, value in json.loads(json.dumps(dataclasses.asdict(self.settings))).items():
-            if name not in FREE_ON_RESUME and record["settings"].get(name, value) != value:
-                raise InputError(f"the run in {step.parent} began with {name}={record['settings'][name]}, not {value}")
+        check_unchanged(step.parent, {"optimizer_class": None} | record["settings"], self.choices)
         for group, live in self._tensors().items():
             if _shapes(live) != _shapes(saved.get(group, {})):
                 raise InputError(f"the run in {step.parent} belongs to a model of another shape")
             _overwrite(live, saved.get(group, {}))
+        self.optimizer.load_state(saved)
         self.history = History(**record["history"])
         data.load_state_dict(saved.get("data", {}))
         for name, generator in self.generators().items():
@@ -120,7 +123,7 @@ class Run:
                 generator.set_state(state)
 
     def _tensors(self) -> Groups:
-        return {"weights": self.replica.weights(), "average": self.average, "best": self.best, **self.optimizer.state()}
+        return {"weights": self.replica.weights(), "average": self.average, "best": self.best}
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, Any]:

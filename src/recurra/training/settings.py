@@ -73,6 +73,8 @@ class Settings:
             raise InputError(f"clip must be positive and weight_decay at least 0, got {self.clip}, {self.weight_decay}")
         if not 0 <= self.seed < 2**63:
             raise InputError(f"seed must be from 0 to 2**63 - 1, got {self.seed}")
+        if not isinstance(self.optimizer, str):
+            raise InputError("Settings takes an optimiser's name; pass one from torch.optim as fit(..., optimizer=...)")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, got {getattr(self, name)!r}")
