@@ -1,4 +1,5 @@
 import json
+import logging
 import math
 import random
 import subprocess
@@ -25,7 +26,10 @@ def run(capsys, tmp_path, monkeypatch):
             main(command.split())
         return exit.value.code, *capsys.readouterr()
 
-    return run
+    logger = logging.getLogger("recurra")
+    monkeypatch.setattr(logger, "handlers", [])  # The command's own would outlive the captured stream.
+    yield run
+    logger.setLevel(logging.NOTSET)
 
 
 def contents(folder):
@@ -45,7 +49,7 @@ def test_train_generate_evaluate_and_fine_tune(run, tmp_path):
 
     expected = recurra.language.evaluate(model, "book.txt")["book.txt"].nats_per_byte
     (score,) = json.loads(run("lm eval model book.txt --json")[1])["files"]
-    assert (score["file"], score["bytes"]) == ("book.txt", len(TEXT.encode()))
+    assert (score["file"], score["bytes"]) == ("book.txt", len(TEXT.encode()) // 10)
     assert score["nats_per_byte"] == pytest.approx(expected, rel=1e-4)
     narrow = json.loads(run("lm eval model book.txt --json --dtype bfloat16")[1])["total"]["nats_per_byte"]
     assert 0 < abs(narrow - score["nats_per_byte"]) < 0.05
@@ -83,6 +87,10 @@ def test_train_generate_evaluate_and_fine_tune(run, tmp_path):
         ("lm generate missing", "no such file"),
         ("lm generate layer", "needs a LanguageModel"),
         ("lm generate model --top-p 2", "top_p must be"),
+        ("lm generate model --prompt caf\udce9", "not valid Unicode"),
+        ("lm train book.txt --out model --resume", "no record of its run"),
+        ("lm train book.txt --out new --encoding ascii", "at offset 39"),
+        ("lm eval model book.txt --encoding klingon", "no such encoding"),
         ("lm eval model empty.txt", "is empty"),
         ("lm eval model book.txt --window 0", "window must be"),
     ],
@@ -109,6 +117,26 @@ def test_a_diverging_run_says_so_and_leaves_a_usable_model(run):
     assert status == 1
     assert "diverged" in messages
     assert recurra.language.evaluate(recurra.load("model"), "book.txt")["book.txt"].nats_per_byte < 7
+
+
+def test_an_encoding_is_named_in_the_output_or_by_the_user(run, tmp_path):
+    text = "Bu akşam kardeşimle birlikte yemek hazırladık.\n" * 9
+    (tmp_path / "turkish.txt").write_text(text, encoding="cp1254")
+    recurra.save(recurra.LanguageModel(256, recurra.GRU(4, 4)), "model")
+    assert "turkish.txt as Windows-1252" in run("lm eval model turkish.txt")[2]
+    (tmp_path / "clean.txt").write_text(text, encoding="utf-8")
+    named, clean = (run(f"lm eval model --json {files}")[1] for files in ("turkish.txt --encoding cp1254", "clean.txt"))
+    assert json.loads(named)["total"] == json.loads(clean)["total"]
+
+
+@pytest.mark.parametrize("command", ["generate model", "eval model book.txt"])
+def test_a_closed_standard_output_is_an_error(run, monkeypatch, command):
+    recurra.save(recurra.LanguageModel(256, recurra.GRU(4, 4)), "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        status, _, messages = run(f"lm {command}")
+    assert status == 1
+    assert "output is closed" in messages
 
 
 def test_demo_and_info(run):

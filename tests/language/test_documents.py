@@ -1,8 +1,10 @@
 import gzip
+import json
 
 import numpy as np
 import pytest
 
+import recurra
 from recurra.errors import InputError
 from recurra.language import ByteTokenizer, documents
 from recurra.language.corpus import open_corpus, write_corpus
@@ -29,11 +31,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding, ne
     assert "".join(document.pieces(77, 1234)) == TEXT[77:1234]
 
 
-def test_folders_are_read_in_order_without_hidden_empty_or_repeated_files(tmp_path):
-    for name, text in {"b.txt": "b", "a/z.md": "z", ".git/x": "x", "empty.txt": "", "out/config.json": "{}"}.items():
+def test_folders_are_read_in_order_without_models_or_hidden_empty_or_repeated_files(tmp_path):
+    for name, text in {"b.txt": "b", "a/z.md": "z", ".git/x": "x", "empty.txt": ""}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = find_documents([tmp_path, tmp_path / "b.txt"], skip=tmp_path / "out")
+    recurra.save(recurra.GRU(2, 2), tmp_path / "a")
+    found = find_documents([tmp_path, tmp_path / "b.txt"])
     assert [document.path.name for document in found] == ["z.md", "b.txt"]
 
 
@@ -42,7 +45,13 @@ def test_folders_are_read_in_order_without_hidden_empty_or_repeated_files(tmp_pa
     [
         ("cut.gz", gzip.compress(TEXT.encode())[:-20], "cannot read"),
         ("plain.gz", b"not gzip", "cannot read"),
-        ("mixed.txt", TEXT.encode() + TEXT.encode("cp1252"), "does not stay so"),
+        ("mixed.txt", TEXT.encode() + TEXT.encode("cp1252"), f"0x93 at offset {len(TEXT.encode()):,} "),
+        ("zeroed.txt", TEXT.encode() + bytes(9), f"a null follows {len(TEXT):,} characters"),
+        ("cut.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
+        ("other.jsonl", b'{"body": "a"}', 'line 1 needs the field "text".* has "body"'),
+        ("list.jsonl", b'["a"]', "must be a JSON object"),
+        ("null.jsonl", b'{"text": null}', "must be a string, got null"),
+        ("half.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
         ("mark.txt", b"\xef\xbb\xbf", "is empty"),
     ],
 )
@@ -50,6 +59,24 @@ def test_damaged_files_are_refused(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=message):
         find_documents(tmp_path / name)
+
+
+def test_files_in_another_encoding_are_named_once_unless_the_user_named_it(tmp_path, caplog):
+    for index in range(5):
+        (tmp_path / f"{index}.txt").write_text(TEXT, encoding="cp1252")
+    find_documents(tmp_path, encoding="cp1252")
+    find_documents(tmp_path)
+    (message,) = caplog.messages
+    assert "2.txt and 2 more as Windows-1252" in message
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "A.NDJSON", "a.jsonl.gz"])
+def test_json_lines_are_read_by_their_text_field(tmp_path, name):
+    texts = ["Καλημέρα,\nκόσμε 🌊", "", "a line\u2028separator " * 9]
+    lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=index == 0) for index, text in enumerate(texts)]
+    data = "\r\n\r\n".join(lines).encode("utf-8-sig")
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    assert "".join(find_documents(tmp_path / name)[0].pieces()) == f"{texts[0]}\n{texts[2]}\n"
 
 
 def test_the_corpus_is_mapped_and_holds_out_the_end_of_each_file(tmp_path):

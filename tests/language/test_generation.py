@@ -86,3 +86,11 @@ def test_bad_options_are_refused_before_the_first_piece(options):
 def test_logits_that_are_not_finite_are_an_error():
     with pytest.raises(InputError, match="not finite"):
         Sampler()(np.float32([0, np.nan, 1]), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("function", "prompt"), [(generate, [1, 2]), (generate, torch.tensor([[1]])), (generate, 3), (stream, ["a", "b"])]
+)
+def test_a_prompt_that_is_no_text_says_what_is_taken(function, prompt):
+    with pytest.raises(TypeError, match="list of texts"):
+        function(recurra.LanguageModel(256, recurra.GRU(8, 8)), prompt)

@@ -26,7 +26,12 @@ def test_a_run_killed_at_random_moments_ends_with_the_weights_of_an_unbroken_one
     assert int(run(HERE / "killed_runs.py", book, tmp_path)) >= 20
     killed, unbroken = (recurra.load(tmp_path / name).state_dict() for name in ("killed", "unbroken"))
     torch.testing.assert_close(killed, unbroken, rtol=0, atol=0)
-    assert sorted(os.listdir(tmp_path / "killed")) == ["config.json", "metrics.jsonl", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path / "killed")) == [
+        "config.json",
+        "metrics.jsonl",
+        "model.safetensors",
+        "training.json",
+    ]
 
 
 def test_two_processes_reach_the_weights_of_one_with_ddp_and_fsdp2(book, tmp_path):

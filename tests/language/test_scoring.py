@@ -1,9 +1,13 @@
 import math
 
 import pytest
+import tokenizers
 import torch
 
-from recurra.language import documents, evaluate, log_likelihoods, scoring
+import recurra
+from recurra.errors import InputError
+from recurra.language import SubwordTokenizer, documents, evaluate, log_likelihoods, scoring, train
+from recurra.language.tokenizer import train_bpe
 
 TEXT = "The θάλασσα is wide, and the café is shut.\n" * 8
 
@@ -53,3 +57,50 @@ def test_only_the_likeliest_continuation_is_greedy(untrained):
     pairs = [("x", chr(byte)) for byte in range(128)]
     results = log_likelihoods(untrained, pairs)
     assert [greedy for _, greedy in results] == [result == max(results) for result in results]
+
+
+def test_what_a_model_trained_on_is_left_out_under_any_name_unless_asked_for(book, prose, tmp_path, caplog):
+    model = recurra.LanguageModel(256, recurra.GRU(8, 8))
+    (whole := tmp_path / "whole.txt").write_text(TEXT * 2, encoding="utf-8")
+    train(book, model=model, held_out=0.25, steps=2, device="cpu")
+    train(whole, model=model, held_out=0, steps=2, device="cpu")
+    recurra.save(model, tmp_path / "model")
+    model = recurra.load(tmp_path / "model")
+    (copy := tmp_path / "copy.txt").write_text(prose, encoding="utf-8-sig", newline="\r\n")
+    (new := tmp_path / "new.txt").write_text(TEXT, encoding="utf-8")
+
+    scored = {name: score.bytes for name, score in evaluate(model, [copy, whole, new]).items()}
+    assert scored == {str(copy): len(prose[int(0.75 * len(prose)) :].encode()), str(new): len(TEXT.encode())}
+    assert "only the part that was held out" in caplog.text
+    assert evaluate(model, copy, last=0.25) == evaluate(model, copy)
+    assert "flatters" not in caplog.text
+    assert evaluate(model, copy, last=1)[str(copy)].bytes == len(prose.encode())
+    assert "flatters" in caplog.text
+    with pytest.raises(InputError, match="trained on all of"):
+        evaluate(model, whole)
+
+
+def test_a_tokenizer_that_cannot_spell_the_text_is_refused(book):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0, "the": 1}, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    model = recurra.LanguageModel(2, recurra.GRU(4, 4))
+    model.tokenizer = SubwordTokenizer(words.to_str())
+    for use in (lambda: evaluate(model, book), lambda: train(book, model=model, steps=1)):
+        with pytest.raises(InputError, match="cannot spell"):
+            use()
+
+
+def test_normalising_and_special_tokens_are_no_failure_to_spell(tmp_path):
+    bpe = tokenizers.Tokenizer.from_str(train_bpe([TEXT], 260).definition)
+    bpe.normalizer = tokenizers.normalizers.NFC()
+    model = recurra.LanguageModel(260, recurra.GRU(4, 4))
+    model.tokenizer = SubwordTokenizer(bpe.to_str())
+    (path := tmp_path / "a.txt").write_text(text := "cafe\u0301 \ufffd<|endoftext|>", encoding="utf-8")
+    assert evaluate(model, path)[str(path)].bytes == len(text.encode())
+
+
+def test_a_million_losses_add_up_exactly(tmp_path):
+    model = recurra.LanguageModel(256, recurra.GRU(1, 1))
+    torch.nn.init.zeros_(model.head.weight)
+    (path := tmp_path / "a.txt").write_text("abc " * 250_000)
+    assert evaluate(model, path)[str(path)].nats_per_byte == pytest.approx(math.log(256), rel=1e-7)

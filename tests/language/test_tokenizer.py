@@ -1,4 +1,5 @@
 import random
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
@@ -43,3 +44,17 @@ def test_a_missing_or_damaged_file_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(InputError, match="no valid tokenizer"):
         load_tokenizer(tmp_path)
+
+
+def test_a_byte_that_is_no_character_is_refused(prose):
+    for tokenizer in (ByteTokenizer(), train_bpe([prose], 260)):
+        with pytest.raises(InputError, match="not valid Unicode after 'caf'"):
+            tokenizer.encode("caf\udce9")
+
+
+@pytest.mark.parametrize("kind", [OSError, Exception])
+def test_a_failed_download_keeps_its_whole_cause(monkeypatch, kind):
+    error = kind("401 Client Error.\n\nRepository Not Found")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(InputError, match=r"401 Client Error\. Repository Not Found"):
+        load_tokenizer("nobody/nothing")

@@ -12,7 +12,6 @@ from recurra.errors import InputError
 from recurra.language import evaluate, generate, train
 from recurra.language.batches import Batches
 from recurra.language.recipe import plan, split_options
-from recurra.language.workspace import Workspace
 from recurra.training import Interrupted
 
 TINY = {"dim": 16, "blocks": 2, "context": 16, "batch_size": 4, "validations": 2, "device": "cpu"}
@@ -38,7 +37,7 @@ def test_the_folder_holds_the_returned_model_and_nothing_else(book, tmp_path, op
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert generate(loaded, "café", seed=0, max_tokens=9) == generate(model, "café", seed=0, max_tokens=9)
     names = {path.name for path in (tmp_path / "model").iterdir() if "tokenizer" not in path.name}
-    assert names == {"config.json", "model.safetensors", "metrics.jsonl"}
+    assert names == {"config.json", "model.safetensors", "metrics.jsonl", "training.json"}
 
 
 def test_held_out_text_reaches_neither_tokenizer_nor_weights(tmp_path):
@@ -104,11 +103,6 @@ def test_an_interrupted_run_can_be_used_and_only_resumes_unchanged(book, tmp_pat
     unbroken = train(book, **options).state_dict()
     for _ in range(2):  # The second time, there is nothing left to do.
         torch.testing.assert_close(train(book, out, resume=True, device="cpu").state_dict(), unbroken, rtol=0, atol=0)
-
-
-def test_two_runs_cannot_share_a_folder(book, tmp_path):
-    with Workspace(tmp_path / "model").claimed(), pytest.raises(InputError, match="another run"):
-        train(book, tmp_path / "model", steps=1)
 
 
 def test_defaults_grow_with_the_budget_and_regularise_a_small_corpus():

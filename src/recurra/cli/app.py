@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -52,6 +53,17 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if not (isinstance(error, MemoryError) or "allocate memory" in str(error) or "out of memory" in str(error)):
             raise
         _fail("out of memory: try a smaller model or batch", 1)
+    finally:
+        _drop_unwritable_messages()
+
+
+def _drop_unwritable_messages() -> None:
+    """Python would try them again as it exits, and replace the command's exit status with 120."""
+    try:
+        if sys.stderr:
+            sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def _show_notices() -> None:

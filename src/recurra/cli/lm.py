@@ -10,12 +10,15 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from recurra.errors import InputError
+
 app = typer.Typer(help="Language models: train on text, generate, and score.", no_args_is_help=True)
 
-Texts = Annotated[list[Path], Argument(metavar="TEXT", help="Text files, .gz files or folders.")]
+Texts = Annotated[list[Path], Argument(metavar="TEXT", help="Text or JSONL files, .gz files or folders.")]
 Model = Annotated[str, Argument(metavar="MODEL", help="A model folder, an official xLSTM checkpoint or a hub id.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"] | None, Option(help="Convert the weights as they load.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The text's encoding, such as cp1251 or shift_jis.")]
 # What a model writes must not be able to steer the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
 
@@ -43,10 +46,13 @@ def train(
     tokenizer: Annotated[
         str | None, Option(help="bytes (the default), bpe:SIZE to learn one, a tokenizer.json or a hub name.")
     ] = None,
-    held_out: Annotated[float, Option(help="The share at the end of each file kept for validation.")] = 0.1,
+    held_out: Annotated[
+        float | None, Option(help="The share at the end of each file kept for validation: 0.1.")
+    ] = None,
+    encoding: Encoding = None,
     seed: Annotated[int | None, Option(help="Seeds the weights, the order of the text and dropout.")] = None,
     checkpoint_seconds: Annotated[float | None, Option(help="Time between saves: 60, more if they are large.")] = None,
-    quiet: Annotated[bool, Option("--quiet", help="Print nothing but errors.")] = False,
+    quiet: Annotated[bool, Option("--quiet", help="Print nothing but warnings and errors.")] = False,
     architecture: Annotated[str | None, _model_option("xlstm, xlstm-large, lstm or gru.")] = None,
     size: Annotated[str | None, _model_option("One of the paper's: 125M, 350M, 760M or 1.3B.")] = None,
     dim: Annotated[int | None, _model_option("Width.")] = None,
@@ -60,22 +66,25 @@ def train(
     learning_rate: Annotated[float | None, _tuning_option("Peak learning rate.")] = None,
     weight_decay: Annotated[float | None, _tuning_option("Decoupled weight decay.")] = None,
     validations: Annotated[int | None, _tuning_option("How many times to validate.")] = None,
-    device: Annotated[str, _hardware_option("auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str | None, _hardware_option("auto (the default), cpu, cuda or cuda:N.")] = None,
     precision: Annotated[str | None, _hardware_option("float32 or bfloat16 (the default on a GPU).")] = None,
     accumulate: Annotated[int | None, _hardware_option("Split each step into this many batches.")] = None,
-    recompute: Annotated[bool | None, _hardware_option("Activation checkpointing.", "--recompute")] = None,
+    recompute: Annotated[
+        bool | None, _hardware_option("Activation checkpointing.", "--recompute/--no-recompute")
+    ] = None,
     shard: Annotated[bool | None, _hardware_option("Under torchrun, use FSDP2 instead of DDP.", "--shard")] = None,
 ) -> None:
     """Train a language model on text. Ctrl-C saves the run, and --resume continues it."""
     options = {name: value for name, value in locals().items() if name not in ("texts", "start", "quiet")}
     from recurra import language
     from recurra.training import Interrupted
+    from recurra.training.terminal import Messages
 
     model = None if start is None else _open(start, "float32", "cpu")
     try:
         language.train(texts, model=model, progress=not quiet, **options)
     except Interrupted as interruption:
-        typer.echo(f"Training was {interruption}. The same command with --resume continues it.", err=True)
+        Messages().write(f"Training was {interruption}. The same command with --resume continues it.\n")
         raise typer.Exit(128 + interruption.signal_number) from None
 
 
@@ -104,15 +113,17 @@ def evaluate(
     model: Model,
     texts: Texts,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
-    last: Annotated[float, Option(help="Score only this share of each file; training holds out the last 0.1.")] = 1.0,
+    last: Annotated[float | None, Option(help="Score this share at the end of each file, even if trained on.")] = None,
     window: Annotated[int | None, Option(help="Clear the state after every so many tokens.")] = None,
+    encoding: Encoding = None,
     dtype: Dtype = None,
     device: Device = "auto",
 ) -> None:
-    """Score a model on each file, with its state carried from start to end."""
+    """Score a model on each file, with its state carried through it, leaving out what it trained on."""
     from recurra import language
 
-    scores = language.evaluate(_open(model, dtype, device), texts, last=last, window=window)
+    _require_output()
+    scores = language.evaluate(_open(model, dtype, device), texts, last=last, window=window, encoding=encoding)
     total = sum(scores.values(), language.Score())
     formats = {"bytes": ",", "tokens": ",", "nats_per_byte": ".4f", "bits_per_byte": ".4f", "perplexity": ",.3f"}
     if as_json:
@@ -129,11 +140,17 @@ def evaluate(
 
 
 def print_continuation(prompt: str, pieces: Iterable[str]) -> None:
+    _require_output()
     sys.stdout.write(prompt)
     for piece in pieces:
         sys.stdout.write(piece.translate(_CONTROL_CHARACTERS))
         sys.stdout.flush()
     sys.stdout.write("\n")
+
+
+def _require_output() -> None:
+    if sys.stdout is None:
+        raise InputError("standard output is closed, so there is nowhere to write the result")
 
 
 def _open(source: str, dtype: str | None, device: str) -> Any:

@@ -1,7 +1,7 @@
 """Training batches that carry the model's state from one window of text to the next."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -34,13 +34,14 @@ class Batches:
     def __init__(
         self, model: LanguageModel, tokens: np.ndarray, *, batch_size: int, context: int, accumulate: int, seed: int
     ) -> None:
-        self.model, self.tokens, self.batch_size, self.context, self.seed = model, tokens, batch_size, context, seed
+        self.model, self.tokens, self.batch_size, self.context = model, tokens, batch_size, context
         self.rows = np.arange(batch_size).reshape(world_size(), accumulate, -1)[rank()]
         self.windows = max(1, min(PASSAGE_TOKENS, len(tokens) // batch_size) // context)  # In one passage.
         self.passages = max(1, len(tokens) // (self.windows * context))
         self.states: list[Any] = [None] * accumulate
         self.served = 0
-        self._epoch = lru_cache(maxsize=4)(self._shuffle)
+        # A cached method would be a cycle that keeps the corpus mapped, and Windows cannot delete a mapped file.
+        self._epoch = lru_cache(maxsize=4)(partial(_shuffle, seed, self.passages, self.windows * context, len(tokens)))
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
@@ -78,8 +79,8 @@ class Batches:
             saved = (state[f"state.{i}"] for i in count())
             self.states = map_state(lambda _: next(saved), [example] * len(self.states))
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        """Where an epoch's passages start, in the order they are read. Each epoch cuts the text at new places."""
-        random = np.random.default_rng([self.seed, epoch])
-        length = self.windows * self.context
-        return random.permutation(self.passages) * length + random.integers(len(self.tokens))
+
+def _shuffle(seed: int, passages: int, length: int, tokens: int, epoch: int) -> np.ndarray:
+    """Where an epoch's passages start, in the order they are read. Each epoch cuts the text at new places."""
+    random = np.random.default_rng([seed, epoch])
+    return random.permutation(passages) * length + random.integers(tokens)

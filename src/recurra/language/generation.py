@@ -1,6 +1,6 @@
 """Continuing prompts, a token at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import Any, overload
 
@@ -24,6 +24,8 @@ def generate(model: LanguageModel, prompts: str | Sequence[str] = "", **options:
     """The continuation of a prompt, or of each of a batch of prompts of any lengths. Takes the options of `stream`."""
     if isinstance(prompts, str):
         return "".join(stream(model, prompts, **options))
+    if not isinstance(prompts, Iterable) or not all(isinstance(prompt, str) for prompt in prompts):
+        raise TypeError("generate takes a text or a list of texts; for token ids, pass model.tokenizer.decode(ids)")
     pieces: list[list[str]] = [[] for _ in prompts]
     for row, piece in _continue(model, prompts, **options):
         pieces[row].append(piece)
@@ -41,6 +43,8 @@ def stream(model: LanguageModel, prompt: str = "", **options: Any) -> Iterator[s
         seed: Makes the draws repeat.
         stop: A text, or several; generation ends before the first to appear, or at the tokenizer's end mark.
     """
+    if not isinstance(prompt, str):
+        raise TypeError(f"stream takes one text, got a {type(prompt).__name__}; generate takes a list of texts")
     return (piece for _, piece in _continue(model, [prompt], **options))
 
 

@@ -1,5 +1,6 @@
 """How well a model predicts text."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,16 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from recurra.errors import InputError
-from recurra.language.documents import Paths, encode, find_documents
-from recurra.language.models import device_of, inference, tokenizer_of
+from recurra.language.documents import Document, Paths, encode, find_documents, name_files
+from recurra.language.models import device_of, inference, tokenizer_of, trained_texts
+from recurra.language.tokenizer import share_lost
 from recurra.nn import LanguageModel
 
 TOKENS_AT_ONCE = 2048  # Over all rows of one call; it bounds the memory that logits take.
 VALIDATION_ROWS = 8
+NEGLIGIBLE_LOSS = 1e-3  # A tokenizer may fail to spell this share of a text, which hardly moves its score.
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,22 +50,33 @@ class Score:
         return torch.tensor(self.nats / max(self.tokens, 1), dtype=torch.float64).exp().item()
 
 
-def evaluate(model: LanguageModel, paths: Paths, *, last: float = 1.0, window: int | None = None) -> dict[str, Score]:
-    """Score every token of each file, with the state carried from its start to its end.
+def evaluate(
+    model: LanguageModel,
+    paths: Paths,
+    *,
+    last: float | None = None,
+    window: int | None = None,
+    encoding: str | None = None,
+) -> dict[str, Score]:
+    """Score each file with the state carried through it. Of a file that the model trained on, score the held-out part.
 
     Args:
-        last: Score only this share of each file, at its end: 0.1 is what training holds out by default.
+        last: Score this share of each file, at its end, whether or not the model trained on it: 1 is all.
         window: Clear the state after every so many tokens, as a model with that context length is scored.
+        encoding: The files' encoding, if it is none of those that are detected.
     """
-    if not 0 < last <= 1:
+    if last is not None and not 0 < last <= 1:
         raise InputError(f"last must be a share of each file, above 0 and at most 1, got {last}")
     if window is not None and window < 1:
         raise InputError(f"window must be at least 1 token, got {window}")
-    documents = find_documents(paths)
-    return {
-        str(doc.path): _score(model, doc.pieces(min(doc.boundary(last), doc.characters - 1)), window)
-        for doc in documents
-    }
+    tokenizer = tokenizer_of(model)
+    starts = _where_to_start(find_documents(paths, encoding=encoding), trained_texts(model), last)
+    for document, start in starts.items():
+        if (lost := share_lost(tokenizer, document.pieces(start))) > NEGLIGIBLE_LOSS:
+            raise InputError(
+                f"the model's tokenizer cannot spell {lost:.1%} of {document.path}, so any score would be too good"
+            )
+    return {str(document.path): _score(model, document.pieces(start), window) for document, start in starts.items()}
 
 
 def log_likelihoods(
@@ -98,6 +114,27 @@ def validation_rows(tokens: np.ndarray, limit: int) -> Tensor:
 def mean_loss(model: Any, ids: Tensor) -> float:
     """Nats a token over the rows of `ids` (B, T + 1)."""
     return _predict(model, ids)[0].mean().item()
+
+
+def _where_to_start(documents: list[Document], trained: dict[str, int], last: float | None) -> dict[Document, int]:
+    """The character at which the scoring of each document begins."""
+    starts, shortened, familiar = {}, [], []
+    for document in documents:
+        seen, latest = trained.get(document.fingerprint, 0), document.characters - 1
+        start = seen if last is None else min(document.boundary(last), latest)
+        if start <= latest:
+            starts[document] = start
+        if start < seen:
+            familiar.append(document.path)
+        elif seen and last is None:
+            shortened.append(document.path)
+    if not starts:
+        raise InputError(f"the model trained on all of {name_files(shortened)}; set last to 1 to score it all the same")
+    if shortened:
+        logger.warning("The model trained on %s, so only the part that was held out is scored.", name_files(shortened))
+    if familiar:
+        logger.warning("This scores text that the model trained on, and so flatters it: %s.", name_files(familiar))
+    return starts
 
 
 def _score(model: LanguageModel, pieces: Iterable[str], window: int | None) -> Score:

@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +53,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(map(self.decoder(), map(int, ids)))
 
+    def _respell(self, text: str) -> str:
+        """What is left of a text after it has been ids."""
+        return self.decode(self.encode(text))
+
 
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, so it reads any language and needs no file."""
@@ -60,7 +66,7 @@ class ByteTokenizer(Tokenizer):
         return 256
 
     def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
-        return np.frombuffer("".join(pieces).encode(errors="surrogateescape"), np.uint8)
+        return np.frombuffer(_utf8("".join(pieces)), np.uint8)
 
     def decoder(self, before: Sequence[int] = ()) -> Callable[[int], str]:
         feed = codecs.getincrementaldecoder("utf-8")(errors="ignore").decode
@@ -68,6 +74,9 @@ class ByteTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return {}
+
+    def _respell(self, text: str) -> str:
+        return text
 
 
 class SubwordTokenizer(Tokenizer):
@@ -97,6 +106,8 @@ class SubwordTokenizer(Tokenizer):
         return next(token for token in candidates if token is not None)
 
     def encode_pieces(self, pieces: Sequence[str]) -> np.ndarray:
+        for piece in pieces:
+            _utf8(piece)  # The library's own error does not name the cause.
         encodings = self._parsed.encode_batch_fast(pieces, add_special_tokens=False)
         return np.concatenate([np.array(encoding.ids, np.int64) for encoding in encodings])
 
@@ -110,6 +121,9 @@ class SubwordTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         special = json.dumps({"bos_id": self.bos_id, "eos_id": self.eos_id})
         return {DEFINITION: self.definition.encode(), SPECIAL_IDS: special.encode()}
+
+    def _respell(self, text: str) -> str:
+        return self._parsed.decode(self.encode(text), skip_special_tokens=False)
 
 
 def load_tokenizer(source: PathLike, *, bos_id: int | None = None, eos_id: int | None = None) -> Tokenizer:
@@ -147,6 +161,28 @@ def train_bpe(pieces: Iterable[str], vocab_size: int) -> Tokenizer:
     return SubwordTokenizer(bpe.to_str(), eos_id=bpe.token_to_id(END_OF_TEXT))
 
 
+def share_lost(tokenizer: Tokenizer, pieces: Iterable[str]) -> float:
+    """The share of the characters that the tokenizer drops or turns into others, such as an unknown token."""
+    characters = lost = 0
+    for piece in pieces:
+        characters += len(piece)
+        if (spelt := tokenizer._respell(piece)) != piece:
+            # Many tokenizers normalise Unicode and add or drop a space at the start, and lose nothing by it.
+            before, after = (Counter(unicodedata.normalize("NFKC", text).strip(" ")) for text in (piece, spelt))
+            lost += (before - after).total()
+    return lost / max(characters, 1)
+
+
+def files_to_save(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The tokenizer's files; an error now if they would open as another tokenizer."""
+    if type(tokenizer) not in (ByteTokenizer, SubwordTokenizer):
+        raise InputError(
+            f"a {type(tokenizer).__name__} cannot be saved, since code is never saved or imported: make it a "
+            "SubwordTokenizer, or train without an out folder and save the model with its tokenizer set to None"
+        )
+    return tokenizer.files()
+
+
 def tokenizer_from_files(files: Mapping[str, bytes], vocab_size: int) -> Tokenizer | None:
     """The tokenizer saved beside a model. Without one, a model of 256 ids reads bytes and any other reads no text."""
     if DEFINITION not in files:
@@ -157,10 +193,18 @@ def tokenizer_from_files(files: Mapping[str, bytes], vocab_size: int) -> Tokeniz
         raise InputError(f"the model's {DEFINITION} or {SPECIAL_IDS} is truncated or damaged: {error}") from error
 
 
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:  # Python hands over a command line's undecodable bytes as lone surrogates.
+        before = text[max(error.start - 20, 0) : error.start]
+        raise InputError(f"the text is not valid Unicode after {before!r}; was it typed in another encoding?") from None
+
+
 def _download(name: str) -> Path:
     hub = require("huggingface_hub", "hub")
     try:
         return Path(hub.hf_hub_download(name, DEFINITION))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:  # The hub's own errors and those of its HTTP and Xet clients share no narrower class.
+        reason = " ".join(str(error).split()) or type(error).__name__
         raise InputError(f"tokenizer {name!r} is not bytes, bpe:SIZE or a file, and the hub said: {reason}") from error

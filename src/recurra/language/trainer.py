@@ -1,12 +1,15 @@
 """Training a language model on text files."""
 
-import sys
+import json
+import logging
 import tempfile
 import zlib
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,18 +17,28 @@ from recurra import storage
 from recurra.errors import InputError
 from recurra.language import recipe as recipes
 from recurra.language.batches import Batches
-from recurra.language.corpus import open_corpus, training_text, write_corpus
+from recurra.language.corpus import check_corpus, corpus_checksums, open_corpus, training_text, write_corpus
 from recurra.language.documents import Document, Paths, find_documents
-from recurra.language.models import model_from_saved, save_model, tokenizer_of
-from recurra.language.scoring import mean_loss, validation_rows
-from recurra.language.tokenizer import Tokenizer, load_tokenizer, train_bpe
+from recurra.language.models import model_from_saved, note_trained, restore_extras, tokenizer_of, weights_checksum
+from recurra.language.plans import Plan
+from recurra.language.scoring import NEGLIGIBLE_LOSS, mean_loss, validation_rows
+from recurra.language.tokenizer import Tokenizer, files_to_save, load_tokenizer, share_lost, train_bpe
 from recurra.language.workspace import Workspace
 from recurra.nn import LanguageModel
+from recurra.nn.description import describe
 from recurra.training import Checkpoints, fit, hardware
 from recurra.training.checkpoint import FREE_ON_RESUME
+from recurra.training.terminal import Messages
 
 MIN_CHARACTERS = 500
+HELD_OUT = 0.1
 BPE_SIZE = 4096
+SPELLING_SAMPLE = 10**6  # Characters on which a tokenizer is tried before training.
+UNUSABLE_LOSS = 0.25  # A tokenizer that cannot spell this share of the text was made for other text.
+
+logger = logging.getLogger(__name__)
+# Training changes a model in place, so its weights no longer show that a run began with it.
+_last_run: WeakKeyDictionary[LanguageModel, tuple[Path, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def train(
@@ -34,7 +47,8 @@ def train(
     *,
     model: LanguageModel | None = None,
     tokenizer: Tokenizer | storage.PathLike | None = None,
-    held_out: float = 0.1,
+    held_out: float | None = None,
+    encoding: str | None = None,
     resume: bool = False,
     checkpoint_seconds: float | None = None,
     progress: bool = False,
@@ -45,99 +59,173 @@ def train(
     Args:
         out: A folder for the model, its metrics.jsonl and checkpoints. Without it nothing is kept on disk.
         model: Train this model, in place, instead of a new one.
-        tokenizer: "bytes" (the default), "bpe" or "bpe:SIZE" to learn one, or what `load_tokenizer` opens.
-        held_out: The share at the end of each file that is kept for validation.
-        resume: Continue the run in `out` if there is one. `options` that are left out keep the values they had.
+        tokenizer: "bytes" (the default), "bpe" or "bpe:SIZE" to learn one, what `load_tokenizer` opens, or an object.
+        held_out: The share at the end of each file that is kept for validation: 0.1 by default.
+        encoding: The files' encoding, if it is none of those that are detected.
+        resume: Continue the run in `out` if there is one. Arguments that are left out keep the values they had.
         checkpoint_seconds: Time between checkpoints: by default a minute for every 50M weights, and at least one.
         options: Fields of `Recipe` and of `recurra.training.Settings`, such as `minutes` or `steps`.
     """
     options = {name: value for name, value in options.items() if value is not None}
-    _, settings = recipes.split_options(options)
-    if not 0 <= held_out < 1:
+    recipes.split_options(options)
+    options = {name: _plain(value) for name, value in options.items()}
+    if held_out is not None and not 0 <= held_out < 1:
         raise InputError(f"held_out must be a share of the text, at least 0 and below 1, got {held_out}")
     if resume and out is None:
         raise InputError("resume needs the folder that the run was writing to")
+    chosen = _choose_tokenizer(tokenizer, model)
     if model and (fixed := [name for name in recipes.MODEL_OPTIONS if name in options]):
         raise InputError(f"{fixed[0]} cannot be chosen for a model that exists already")
-    if model and model.tokenizer and tokenizer is not None:
-        raise InputError("the model has its tokenizer already, and another would make nonsense of its ids")
-
-    def say(message: str) -> None:
-        if progress and hardware.rank() == 0:
-            print(message, file=sys.stderr, flush=True)
+    if out is not None:
+        _check_savable(model, chosen)
 
     with ExitStack() as stack:
-        stack.enter_context(hardware.process_group(hardware.pick_device(settings.device)))
+        temporary = partial(tempfile.TemporaryDirectory, ignore_cleanup_errors=True)
+        space = Workspace(out if out is not None else stack.enter_context(temporary()))
+        remembered = space.read_plan()[0].options if resume and space.resumable else {}
+        stack.enter_context(hardware.process_group(hardware.pick_device((remembered | options).get("device", "auto"))))
         if out is None and hardware.world_size() > 1:
             raise InputError("under torchrun, training needs an out folder that all processes can reach")
-        space = Workspace(out if out is not None else stack.enter_context(tempfile.TemporaryDirectory()))
-        space.check(resume)
-        documents = find_documents(paths, skip=space.folder)
-        finished, resumable = space.finished, space.resumable
         stack.enter_context(space.claimed())
-        if finished:
-            say(f"The run in {space.folder} has finished already.")
-            return model_from_saved(storage.read(space.folder, "LanguageModel"))
-        source: dict[str, Any] = {"text": _checksum(documents), "held_out": held_out, "model": model is not None}
-        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            source["tokenizer"] = str(tokenizer)
-        if not resumable and hardware.rank() == 0:
-            _prepare(space, documents, source, options, model, tokenizer)
+        earlier = space.earlier_run(resume)
+        encoding = encoding or (earlier.plan.encoding if earlier else None)
+        documents = find_documents(paths, encoding=encoding)
+        source = _source(space, documents, held_out, model, chosen)
+
+        if earlier is None:
+            plan = Plan({"held_out": HELD_OUT, "model": False, "tokenizer": "bytes"} | source, options)
+        else:
+            earlier.plan.check(space.folder, source, options)
+            if earlier.result:
+                _say(progress, f"The run in {space.folder} has finished already.")
+                return _finished_model(earlier.result, model)
+            free = {name: options[name] for name in FREE_ON_RESUME if name in options}
+            plan = replace(earlier.plan, options=earlier.plan.options | free)
+            model = model or _fine_tuned_model(space, plan)
+        plan = replace(plan, encoding=encoding)
+        if checkpoint_seconds is not None:
+            plan = replace(plan, checkpoint_seconds=_plain(checkpoint_seconds))
+
+        if hardware.rank() == 0:
+            ready = _reopen(space, documents, plan) if earlier else _prepare(space, documents, plan, model, chosen)
+            space.write_plan(*ready)
         hardware.wait_patiently()  # A large corpus takes hours to tokenise.
-        plan, chosen = space.read_plan()
-        _check_unchanged(plan, source, options)
-        model = _initial_model(model, chosen, plan["options"])
-        if checkpoint_seconds is None:
-            checkpoint_seconds = 60 * max(1, recipes.count_weights(model) / 5e7)
-        checkpoints = Checkpoints(space.scratch, checkpoint_seconds, partial(save_model, model, space.folder))
-        free = {name: options[name] for name in FREE_ON_RESUME if name in options}
-        _fit(model, space, plan["options"] | free, checkpoints if out is not None else None, progress, say)
+        plan, final_tokenizer = space.read_plan() if hardware.rank() else ready
+        model = _initial_model(model, final_tokenizer, plan.options)
+        note_trained(model, {doc.fingerprint: doc.boundary(plan.source["held_out"]) for doc in documents})
+        _last_run[model] = space.folder.resolve(), plan.source
+        _fit(model, space, plan, None if out is None else _checkpoints(model, space, plan), progress)
         if out is not None:
-            say(f"Saved in {space.folder}.")
+            _say(progress, f"Saved in {space.folder}.")
         return model
+
+
+def _plain(value: Any) -> Any:
+    """An option as JSON takes it."""
+    return str(value) if isinstance(value, torch.device) else json.loads(json.dumps(value, default=lambda x: x.item()))
+
+
+def _choose_tokenizer(
+    given: Tokenizer | storage.PathLike | None, model: LanguageModel | None
+) -> Tokenizer | int | None:
+    """The tokenizer that was asked for, or the size of a BPE that is yet to be learnt."""
+    if given is None:
+        return tokenizer_of(model) if model else None
+    if model and model.tokenizer and given is not model.tokenizer:
+        raise InputError("the model has its tokenizer already, and another would make nonsense of its ids")
+    if isinstance(given, str) and given.partition(":")[0] == "bpe":
+        size = given.partition(":")[2] or str(BPE_SIZE)
+        if not size.isdecimal():
+            raise InputError(f"a BPE's size is a whole number, as in bpe:{BPE_SIZE}, got {given!r}")
+        return int(size)
+    return given if isinstance(given, Tokenizer) else load_tokenizer(given)
+
+
+def _check_savable(model: LanguageModel | None, tokenizer: Tokenizer | int | None) -> None:
+    """Fail before training, and not at its first save."""
+    if model:
+        describe(model)
+    if isinstance(tokenizer, Tokenizer):
+        files_to_save(tokenizer)
+
+
+def _source(
+    space: Workspace,
+    documents: list[Document],
+    held_out: float | None,
+    model: LanguageModel | None,
+    tokenizer: Tokenizer | int | None,
+) -> dict[str, Any]:
+    """What this call says of `Plan.source`."""
+    source: dict[str, Any] = {}
+    if isinstance(tokenizer, int):
+        source["tokenizer"] = f"bpe:{tokenizer}"
+    elif tokenizer:
+        files = tokenizer.files()
+        source["tokenizer"] = zlib.crc32(b"".join(files.values())) if files else "bytes"
+    if model:
+        folder, began = _last_run.get(model, (None, {}))
+        if folder == space.folder.resolve() and storage.holds_model(folder):
+            source = {name: began[name] for name in ("model", "weights", "tokenizer") if name in began}
+        else:
+            source = {"model": True, "weights": weights_checksum(model), **source}
+    if held_out is not None:
+        source["held_out"] = float(held_out)
+    return {"text": zlib.crc32(repr([(doc.characters, doc.checksum) for doc in documents]).encode()), **source}
 
 
 def _prepare(
     space: Workspace,
     documents: list[Document],
-    source: dict[str, Any],
-    options: dict[str, Any],
+    plan: Plan,
     model: LanguageModel | None,
-    tokenizer: Tokenizer | storage.PathLike | None,
-) -> None:
+    tokenizer: Tokenizer | int | None,
+) -> tuple[Plan, Tokenizer]:
     """Tokenise the corpus and settle every option, once for all processes and all later resumptions."""
-    held_out = source["held_out"]
+    held_out = plan.source["held_out"]
     if (characters := sum(document.boundary(held_out) for document in documents)) < MIN_CHARACTERS:
         name = documents[0].path if len(documents) == 1 else "the text"
         raise InputError(
             f"{name} is too short: {characters} characters to train on, and at least {MIN_CHARACTERS} needed"
         )
-    if tokenizer is None:
-        tokenizer = tokenizer_of(model) if model else "bytes"
-    if isinstance(tokenizer, str) and tokenizer.partition(":")[0] == "bpe":
-        size = tokenizer.partition(":")[2] or str(BPE_SIZE)
-        if not size.isdecimal():
-            raise InputError(f"a BPE's size is a whole number, as in bpe:{BPE_SIZE}, got {tokenizer!r}")
-        tokenizer = train_bpe(training_text(documents, held_out), int(size))
-    elif not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer)
+    if isinstance(tokenizer, int):
+        tokenizer = train_bpe(training_text(documents, held_out), tokenizer)
+    tokenizer = tokenizer or load_tokenizer("bytes")
+    lost = share_lost(tokenizer, training_text(documents, held_out, SPELLING_SAMPLE))
+    if lost > UNUSABLE_LOSS:
+        raise InputError(f"the tokenizer cannot spell {lost:.0%} of the text; bytes and bpe can spell any")
+    if lost > NEGLIGIBLE_LOSS:
+        logger.warning("The tokenizer cannot spell %.1f%% of the text, so the model will not learn that.", 100 * lost)
     write_corpus(space.scratch, documents, tokenizer, held_out)
     tokens = len(open_corpus(space.scratch, tokenizer).training)
-    space.write_plan(
-        {"source": source, "options": recipes.plan(options, tokens, tokenizer.vocab_size, model)}, tokenizer
-    )
+    options = recipes.plan(plan.options, tokens, tokenizer.vocab_size, model)
+    return replace(plan, options=options, corpus=corpus_checksums(space.scratch)), tokenizer
 
 
-def _check_unchanged(plan: dict[str, Any], source: dict[str, Any], options: dict[str, Any]) -> None:
-    causes = {"text": "other text", "held_out": "another held-out share", "model": "another starting model"}
-    for name, value in source.items():
-        if plan["source"].get(name, "bytes") != value:
-            raise InputError(f"cannot resume: the run began with {causes.get(name, 'another tokenizer')}")
-    recipe, settings = recipes.split_options(plan["options"])
-    for name, value in options.items():
-        before = (vars(recipe) | vars(settings))[name]
-        if name not in FREE_ON_RESUME and before != (list(value) if isinstance(before, list) else value):
-            raise InputError(f"cannot resume: the run began with {name}={before}, not {value}")
+def _reopen(space: Workspace, documents: list[Document], plan: Plan) -> tuple[Plan, Tokenizer]:
+    """Make sure that an unfinished run's corpus is the one that it began with."""
+    _, tokenizer = space.read_plan()
+    if not all((space.scratch / name).exists() for name in plan.corpus):
+        write_corpus(space.scratch, documents, tokenizer, plan.source["held_out"])
+    check_corpus(space.scratch, plan.corpus)
+    return plan, tokenizer
+
+
+def _finished_model(saved: storage.Saved, model: LanguageModel | None) -> LanguageModel:
+    if model is None:
+        return model_from_saved(saved)
+    model.float().load_state_dict(saved.tensors)
+    restore_extras(model, saved)
+    return model.eval()
+
+
+def _fine_tuned_model(space: Workspace, plan: Plan) -> LanguageModel | None:
+    """A model for the checkpoint's weights, if the run began with one that this call left out."""
+    if not plan.source["model"]:
+        return None
+    if not (space.resumable and storage.holds_model(space.folder)):
+        raise InputError(f"cannot resume: the run in {space.folder} has saved nothing yet; give its starting model")
+    return model_from_saved(storage.read(space.folder, "LanguageModel"))
 
 
 def _initial_model(model: LanguageModel | None, tokenizer: Tokenizer, options: dict[str, Any]) -> LanguageModel:
@@ -151,16 +239,14 @@ def _initial_model(model: LanguageModel | None, tokenizer: Tokenizer, options: d
     return model.float()  # Small updates vanish in 16-bit weights.
 
 
-def _fit(
-    model: LanguageModel,
-    space: Workspace,
-    options: dict[str, Any],
-    checkpoints: Checkpoints | None,
-    progress: bool,
-    say: Callable[[str], None],
-) -> None:
-    recipe, settings = recipes.split_options(options)
-    corpus = open_corpus(space.scratch, model.tokenizer)
+def _checkpoints(model: LanguageModel, space: Workspace, plan: Plan) -> Checkpoints:
+    usual = 60 * max(1, recipes.count_weights(model) / 5e7)
+    return space.checkpoints(model, plan, usual if plan.checkpoint_seconds is None else plan.checkpoint_seconds)
+
+
+def _fit(model: LanguageModel, space: Workspace, plan: Plan, checkpoints: Checkpoints | None, progress: bool) -> None:
+    recipe, settings = recipes.split_options(plan.options)
+    corpus, say = open_corpus(space.scratch, model.tokenizer), partial(_say, progress)
     batches = Batches(
         model,
         corpus.training,
@@ -190,10 +276,11 @@ def _fit(
         units_per_step=recipe.batch_size * recipe.context,
     )
     if history.best_step == 0:
-        say("No step beat the starting weights on the held-out text, so those were kept. Try a lower learning rate.")
+        logger.warning("No step beat the starting weights on the held-out text, so those were kept. Try a lower rate.")
     elif history.best_loss is not None:
         say(f"Kept step {history.best_step:,}, with a validation loss of {history.best_loss:.4f} nats a token.")
 
 
-def _checksum(documents: list[Document]) -> int:
-    return zlib.crc32(repr([(document.characters, document.checksum) for document in documents]).encode())
+def _say(progress: bool, message: str) -> None:
+    if progress and hardware.rank() == 0:
+        Messages().write(f"{message}\n")

@@ -93,11 +93,16 @@ class Checkpoints:
 def check_unchanged(
     folder: storage.PathLike, began: Mapping[str, object], asked: Mapping[str, object], *, show_values: bool = True
 ) -> None:
-    """Refuse to resume the run in `folder` with anything but what it `began` with, which was read from JSON."""
+    """Refuse to resume the run in `folder` with anything but what it `began` with."""
     for name, value in asked.items():
-        if name in began and name not in FREE_ON_RESUME and began[name] != json.loads(json.dumps(value)):
+        if name in began and name not in FREE_ON_RESUME and _as_saved(began[name]) != _as_saved(value):
             difference = f"{name}={began[name]}, not {value}" if show_values else name
             raise InputError(f"cannot resume: the run in {folder} began with {difference}")
+
+
+def _as_saved(value: object) -> object:
+    """The value as it comes back from a config, where tuples are lists and NumPy's numbers are Python's."""
+    return json.loads(json.dumps(value, default=float))
 
 
 def remove_own(folder: Path, patterns: list[str]) -> None:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
@@ -220,7 +221,7 @@ class TorchOptimizer(Optimizer):
                 if isinstance(value, Tensor):
                     groups["optimizer"][f"{index}.{key}"] = value.to_dense()
                 elif isinstance(value, int | float):
-                    groups["optimizer_numbers"][f"{index}.{key}"] = torch.tensor(value, dtype=type(value))
+                    groups["optimizer_numbers"][f"{index}.{key}"] = torch.from_numpy(np.array(value))
                 elif value is not None:
                     raise InputError(f"a checkpoint holds tensors and numbers, and the optimiser's {key} is neither")
         return groups
