@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import math
@@ -137,6 +138,23 @@ def test_a_closed_standard_output_is_an_error(run, monkeypatch, command):
         status, _, messages = run(f"lm {command}")
     assert status == 1
     assert "output is closed" in messages
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_interactive_turns_remember_all_until_the_model_ends_its_text(run, monkeypatch, ends):
+    model = recurra.LanguageModel(256, recurra.LSTM(16, 16))
+    model.backbone.bias_ih_l0.data[16:32] = 5  # It forgets slowly.
+    model.head.weight.data[:32] = model.head.weight.data[127:] = 0
+    options = {"max_tokens": 12, "temperature": 0, "repetition_penalty": 1.5}
+    first = recurra.language.generate(model, "Intro.One", **options)
+    if ends:
+        model.tokenizer = recurra.language.ByteTokenizer(eos_id=ord(first[-1]))
+        first = first[: first.index(first[-1])]
+    second = recurra.language.generate(model, "Intro.Two" if ends else f"Intro.One{first}\nTwo", **options)
+    recurra.save(model, "model")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\nTwo\n"))
+    flags = "--interactive --prompt Intro. --max-tokens 12 --temperature 0 --repetition-penalty 1.5 --device cpu"
+    assert run(f"lm generate model {flags}")[:2] == (0, f"{first}\n{second}\n")
 
 
 def test_demo_and_info(run):

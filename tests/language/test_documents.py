@@ -9,6 +9,7 @@ from recurra.errors import InputError
 from recurra.language import ByteTokenizer, documents
 from recurra.language.corpus import open_corpus, write_corpus
 from recurra.language.documents import find_documents
+from recurra.language.packing import join, pack
 from recurra.language.tokenizer import train_bpe
 
 TEXT = "“Déjà vu,” said the señor.\nA naïve café costs 6 €.\n\n" * 40
@@ -49,6 +50,7 @@ def test_folders_are_read_in_order_without_models_or_hidden_empty_or_repeated_fi
         ("zeroed.txt", TEXT.encode() + bytes(9), f"a null follows {len(TEXT):,} characters"),
         ("cut.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
         ("other.jsonl", b'{"body": "a"}', 'line 1 needs the field "text".* has "body"'),
+        ("lone.jsonl", b'{"prompt": "a"}', '"prompt" and "completion", and has "prompt"'),
         ("list.jsonl", b'["a"]', "must be a JSON object"),
         ("null.jsonl", b'{"text": null}', "must be a string, got null"),
         ("half.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
@@ -76,7 +78,7 @@ def test_json_lines_are_read_by_their_text_field(tmp_path, name):
     lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=index == 0) for index, text in enumerate(texts)]
     data = "\r\n\r\n".join(lines).encode("utf-8-sig")
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
-    assert "".join(find_documents(tmp_path / name)[0].pieces()) == f"{texts[0]}\n{texts[2]}\n"
+    assert list(find_documents(tmp_path / name)[0].pieces()) == [texts[0], texts[2]]
 
 
 def test_the_corpus_is_mapped_and_holds_out_the_end_of_each_file(tmp_path):
@@ -84,12 +86,12 @@ def test_the_corpus_is_mapped_and_holds_out_the_end_of_each_file(tmp_path):
     (tmp_path / "2.txt").write_text("é" * 180 + "d" * 20, encoding="utf-8")
     write_corpus(tmp_path, find_documents(tmp_path), ByteTokenizer(), 0.1)
     corpus = open_corpus(tmp_path, ByteTokenizer())
-    assert isinstance(corpus.training, np.memmap)
-    assert corpus.training.tobytes().decode() == "\n" + "a" * 90 + "\n" + "é" * 180
-    assert corpus.held_out.tobytes().decode() == "\n" + "b" * 10 + "\n" + "d" * 20
+    assert isinstance(corpus.training.ids, np.memmap)
+    assert corpus.training.ids.tobytes().decode() == "\n" + "a" * 90 + "\n" + "é" * 180
+    assert corpus.held_out.ids.tobytes().decode() == "\n" + "b" * 10 + "\n" + "d" * 20
 
 
 def test_tokenising_in_pieces_equals_tokenising_the_whole(book, prose):
     tokenizer = train_bpe([prose], 300)
-    ids = np.concatenate(list(documents.encode(find_documents(book)[0].pieces(), tokenizer)))
+    ids = join(pack(find_documents(book)[0].texts(0, len(prose)), tokenizer)).ids
     assert ids.tolist() == [tokenizer.eos_id, *tokenizer.encode(prose)]

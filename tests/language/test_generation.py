@@ -77,7 +77,24 @@ def test_draws_follow_the_distribution(options, weights):
     np.testing.assert_allclose(counts / 1000, np.divide(weights, sum(weights)), atol=0.0015)
 
 
-@pytest.mark.parametrize("options", [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"max_tokens": -1}, {"stop": ""}])
+def test_the_repetition_penalty_shrinks_positive_logits_and_stretches_negative_ones():
+    logits, sampler = np.float32([2, -1, 0.5]), Sampler(repetition_penalty=2)
+    counts = np.bincount([sampler(logits, draw, [0, 1, 0]) for draw in np.arange(1000) / 1000])
+    np.testing.assert_allclose(counts / 1000, torch.tensor([1, -2, 0.5]).softmax(0), atol=0.0015)
+
+
+def test_the_repetition_penalty_covers_the_prompt_and_the_last_64_tokens():
+    model = recurra.LanguageModel(256, recurra.GRU(4, 4))
+    logits = (2 - torch.arange(256) / 256).roll(48)  # "0" is likeliest, then "1", and so on.
+    model.head.register_forward_hook(lambda _, __, output: logits.expand_as(output))
+    written = generate(model, "01", max_tokens=70, temperature=0, repetition_penalty=10)
+    assert written == "".join(chr(48 + n % 65) for n in range(2, 72))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"repetition_penalty": 0}, {"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"max_tokens": -1}, {"stop": ""}],
+)
 def test_bad_options_are_refused_before_the_first_piece(options):
     with pytest.raises(InputError):
         stream(recurra.LanguageModel(256, recurra.GRU(8, 8)), **options)

@@ -205,7 +205,7 @@ def test_the_corpus_is_unmapped_without_a_garbage_collection(book, monkeypatch):
 
     def watched(*arguments):
         corpus = open_corpus(*arguments)
-        mapped.extend(weakref.ref(part) for part in corpus)
+        mapped.extend(weakref.ref(part.ids) for part in corpus)
         return corpus
 
     monkeypatch.setattr(trainer, "open_corpus", watched)

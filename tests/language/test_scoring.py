@@ -6,7 +6,7 @@ import torch
 
 import recurra
 from recurra.errors import InputError
-from recurra.language import SubwordTokenizer, documents, evaluate, log_likelihoods, scoring, train
+from recurra.language import SubwordTokenizer, documents, evaluate, log_likelihoods, packing, scoring, train
 from recurra.language.tokenizer import train_bpe
 
 TEXT = "The θάλασσα is wide, and the café is shut.\n" * 8
@@ -15,6 +15,7 @@ TEXT = "The θάλασσα is wide, and the café is shut.\n" * 8
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(packing, "RUN_TOKENS", 100)
     monkeypatch.setattr(scoring, "TOKENS_AT_ONCE", 37)
     (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
     return tmp_path / "a.txt"

@@ -11,6 +11,7 @@ import recurra
 from recurra.errors import InputError
 from recurra.language import evaluate, generate, train
 from recurra.language.batches import Batches
+from recurra.language.corpus import Part
 from recurra.language.recipe import plan, split_options
 from recurra.training import Interrupted
 
@@ -51,7 +52,7 @@ def test_held_out_text_reaches_neither_tokenizer_nor_weights(tmp_path):
 
 def test_rows_read_on_until_they_reset_and_an_epoch_covers_the_text():
     tokens = np.arange(2048 * 8)
-    batches = iter(Batches(None, tokens, batch_size=2, context=256, accumulate=1, seed=0))
+    batches = iter(Batches(None, Part(tokens), batch_size=2, context=256, accumulate=1, seed=0))
     steps = [next(batches) for _ in range(64)]
     for before, after in pairwise(steps):
         assert ((after.ids[:, 0] == before.ids[:, -1]) | after.resets[:, 0]).all()

@@ -1,16 +1,20 @@
 """`recurra lm`: train, generate and eval."""
 
+import io
 import json
 import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from recurra.errors import InputError
+
+if TYPE_CHECKING:
+    from recurra.language import Context
 
 app = typer.Typer(help="Language models: train on text, generate, and score.", no_args_is_help=True)
 
@@ -96,16 +100,41 @@ def generate(
     temperature: Annotated[float, Option(help="Lower is safer and higher wilder; 0 is greedy.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this much probability.")] = 1.0,
+    repetition_penalty: Annotated[float, Option(help="Above 1 makes recent tokens less likely to recur.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes the draws repeat.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    interactive: Annotated[bool, Option("--interactive", help="Continue each typed line, remembering all.")] = False,
     dtype: Dtype = None,
     device: Device = "auto",
 ) -> None:
     """Print a prompt, then the model's continuation as it is written."""
     from recurra import language
 
-    options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    print_continuation(prompt, language.stream(_open(model, dtype, device), prompt, stop=stop or (), **options))
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop or ()}
+    opened = _open(model, dtype, device)
+    if interactive:
+        _converse(language.Context(opened).feed(prompt), options)
+    else:
+        print_continuation(prompt, language.stream(opened, prompt, **options))
+
+
+def _converse(opening: "Context", options: dict[str, Any]) -> None:
+    """Continue each line of standard input, until it ends."""
+    opening.copy().stream(**options)  # A bad option is refused before anything is typed.
+    if sys.stdin is None:
+        raise InputError("standard input is closed, so there is nothing to read")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # The tokenizer then names a byte that is no character.
+        sys.stdin.reconfigure(errors="surrogateescape")
+    context = opening.copy()
+    while True:
+        if sys.stdin.isatty():
+            typer.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        print_continuation("", context.stream(line.rstrip("\r\n"), **options))
+        # After its end mark, a model has only ever seen a new text begin.
+        context = opening.copy() if context.ended else context.feed("\n")
 
 
 @app.command("eval")
@@ -145,7 +174,7 @@ def print_continuation(prompt: str, pieces: Iterable[str]) -> None:
     for piece in pieces:
         sys.stdout.write(piece.translate(_CONTROL_CHARACTERS))
         sys.stdout.flush()
-    sys.stdout.write("\n")
+    print(flush=True)
 
 
 def _require_output() -> None:
@@ -156,7 +185,7 @@ def _require_output() -> None:
 def _open(source: str, dtype: str | None, device: str) -> Any:
     import torch
 
-    from recurra import io
+    from recurra.io import load
     from recurra.training import pick_device
 
-    return io.load(source, dtype=getattr(torch, dtype) if dtype else None, device=pick_device(device))
+    return load(source, dtype=getattr(torch, dtype) if dtype else None, device=pick_device(device))

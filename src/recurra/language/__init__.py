@@ -1,5 +1,6 @@
 """Language modelling: train on text files, generate, and score."""
 
+from recurra.language.context import Context
 from recurra.language.generation import generate, stream
 from recurra.language.models import model_from_saved, save_model, tokenizer_of
 from recurra.language.recipe import Recipe
@@ -9,6 +10,7 @@ from recurra.language.trainer import train
 
 __all__ = [
     "ByteTokenizer",
+    "Context",
     "Recipe",
     "Score",
     "SubwordTokenizer",

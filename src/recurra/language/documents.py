@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import logging
 import os
 import re
@@ -10,21 +11,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from recurra import text
 from recurra.errors import InputError
 from recurra.language.records import read_records
-from recurra.language.tokenizer import Tokenizer
 from recurra.language.workspace import Workspace
 from recurra.storage import PathLike
 
 SAMPLE_BYTES = 2**24  # The encoding of a longer file is judged from this much of it.
 PIECE_CHARACTERS = 2**16
-PIECES_AT_ONCE = 16  # Subword tokenizers work on these in parallel.
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 _BEFORE_LAST_GAP = re.compile(r".*\S(?= \S)|.*\S(?=\s)", re.DOTALL)
 
@@ -33,25 +31,55 @@ Paths = PathLike | Iterable[PathLike]
 logger = logging.getLogger(__name__)
 
 
+class Text(NamedTuple):
+    """What a model reads from a fresh state: a file, or one record."""
+
+    pieces: Iterable[str]
+    prompt: str = ""
+    is_record: bool = False
+
+
 @dataclass(frozen=True)
 class Document:
-    """A text file, plain or gzipped. Its line ends all read as "\\n"."""
+    """A file of text or of records, plain or gzipped. Its line ends all read as "\\n"."""
 
     path: Path
     encoding: str
     characters: int
     checksum: int
+    last_cut: int  # The latest character at which a part of it can begin. Records are never split.
+
+    @property
+    def has_records(self) -> bool:
+        return _suffix(self.path) in RECORD_SUFFIXES
 
     @property
     def fingerprint(self) -> str:
         """The same for the same text, whatever the file's name, encoding and line ends."""
         return f"{self.characters}:{self.checksum:08x}"
 
+    def texts(self, start: int, stop: int) -> Iterator[Text]:
+        """The characters from `start` to `stop` as one text, or each record that begins among them."""
+        if self.has_records:
+            position = 0
+            for record in read_records(_blocks(self.path, self.encoding), self.path):
+                if position >= stop:
+                    break
+                if position >= start:
+                    yield Text([record.text], record.prompt, is_record=True)
+                position += record.characters
+        elif start < stop:
+            yield Text(self._cut_between_words(start, stop))
+
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
-        """The characters from `start` to `stop`, cut between words, where tokenizers would cut too."""
-        stop = self.characters if stop is None else stop
+        """All the characters of those `texts`, prompts included."""
+        for part in self.texts(start, self.characters if stop is None else stop):
+            yield from filter(None, chain([part.prompt], part.pieces))
+
+    def _cut_between_words(self, start: int, stop: int) -> Iterator[str]:
+        """The characters from `start` to `stop`, in pieces that end where tokenizers would cut too."""
         position, rest = 0, ""
-        for block in _text_blocks(self.path, self.encoding):
+        for block in _blocks(self.path, self.encoding):
             rest += block[max(start - position, 0) : stop - position]
             position += len(block)
             if position >= stop:
@@ -86,14 +114,6 @@ def find_documents(paths: Paths, *, encoding: str | None = None) -> list[Documen
     return list(documents.values())
 
 
-def encode(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """One text's ids, a run at a time, after the token that starts a text."""
-    yield np.array([tokenizer.start_id])
-    remaining = iter(pieces)
-    while group := list(islice(remaining, PIECES_AT_ONCE)):
-        yield tokenizer.encode_pieces(group)
-
-
 def _files_under(folder: Path) -> Iterator[Path]:
     ours = Workspace(folder).own_paths()
     for path in sorted(folder.iterdir()):
@@ -111,7 +131,7 @@ def _announce(documents: Iterable[Document], detected: bool) -> None:
         text.announce(name_files(paths), encoding)
     for suffix, paths in suffixes.items():
         if suffix in RECORD_SUFFIXES:
-            logger.info("Reading the text of each JSON record in %s.", name_files(paths))
+            logger.info("Reading %s as JSON records.", name_files(paths))
         elif suffix == ".json":
             logger.warning("Reading %s as plain text. Only .jsonl files are read as records.", name_files(paths))
 
@@ -125,12 +145,18 @@ def _measure(path: Path, encoding: str | None) -> Document:
         raise InputError(f"{path} is not a regular file; text is read twice, so a pipe must be saved first")
     try:
         encoding = encoding or text.encoding_of(_sample(path))
-        characters = checksum = 0
-        for block in _text_blocks(path, encoding):
-            characters, checksum = characters + len(block), zlib.crc32(block.encode(), checksum)
+        characters = checksum = last_cut = 0
+        if _suffix(path) in RECORD_SUFFIXES:
+            for record in read_records(_blocks(path, encoding), path):
+                last_cut, characters = characters, characters + record.characters
+                checksum = zlib.crc32(json.dumps(record).encode(), checksum)
+        else:
+            for block in _blocks(path, encoding):
+                characters, checksum = characters + len(block), zlib.crc32(block.encode(), checksum)
+            last_cut = characters - 1
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    return Document(path, encoding, characters, checksum)
+    return Document(path, encoding, characters, checksum, last_cut)
 
 
 def _sample(path: Path) -> bytes:
@@ -155,8 +181,3 @@ def _blocks(path: Path, encoding: str) -> Iterator[str]:
         for block in text.decode_blocks(iter(partial(file.read, PIECE_CHARACTERS), b""), path, encoding):
             yield line_ends.decode(block)
     yield line_ends.decode("", final=True)
-
-
-def _text_blocks(path: Path, encoding: str) -> Iterator[str]:
-    blocks = _blocks(path, encoding)
-    return (f"{record}\n" for record in read_records(blocks, path)) if _suffix(path) in RECORD_SUFFIXES else blocks

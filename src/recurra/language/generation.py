@@ -1,19 +1,22 @@
 """Continuing prompts, a token at a time."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import Any, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from recurra.errors import InputError
 from recurra.language.models import tokenizer_of
-from recurra.language.sampling import Sampler
+from recurra.language.sampling import RECENT_TOKENS, Sampler
 from recurra.language.scoring import TOKENS_AT_ONCE
 from recurra.language.tokenizer import Tokenizer
 from recurra.nn import LanguageModel, Stepper
+from recurra.nn.state import map_state
 
 
 @overload
@@ -40,6 +43,7 @@ def stream(model: LanguageModel, prompt: str = "", **options: Any) -> Iterator[s
         temperature: Below 1 is safer and above 1 wilder; 0 always takes the likeliest token (0.8).
         top_k: Draw only from this many likeliest tokens.
         top_p: Draw only from the likeliest tokens that hold this much probability.
+        repetition_penalty: Above 1 makes each of the last 64 tokens less likely to come again; 1.1 to 1.3 is usual.
         seed: Makes the draws repeat.
         stop: A text, or several; generation ends before the first to appear, or at the tokenizer's end mark.
     """
@@ -56,40 +60,58 @@ def _continue(
     temperature: float = 0.8,
     top_k: int | None = None,
     top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     stop: str | Sequence[str] = (),
 ) -> Iterator[tuple[int, str]]:
     """Check the options and read the prompts now; the iterator then yields (row, piece)."""
-    sampler, tokenizer = Sampler(temperature, top_k, top_p), tokenizer_of(model)
-    stops = [stop] if isinstance(stop, str) else list(stop)
-    if max_tokens < 0:
-        raise InputError(f"max_tokens must be at least 0, got {max_tokens}")
-    if not all(stops):
-        raise InputError("a stop text cannot be empty")
-    if not prompts:
-        return iter(())
-    seeds = Random(seed)
-    rows = [_Row(prompt, tokenizer, stops, Random(seeds.getrandbits(64))) for prompt in prompts]
-    return _decode(_prefilled(model, [row.prompt[:-1] for row in rows]), rows, sampler, max_tokens)
+    decoding = Decoding(Sampler(temperature, top_k, top_p, repetition_penalty), max_tokens, seed, stop)
+    tokenizer = tokenizer_of(model)
+    rows = decoding.rows([[tokenizer.start_id, *tokenizer.encode(prompt)] for prompt in prompts], tokenizer)
+    return decoding.run(model, rows) if rows else iter(())
 
 
-def _prefilled(model: LanguageModel, prompts: list[list[int]]) -> Stepper:
+class Decoding:
+    """How prompts are continued, and when that stops."""
+
+    def __init__(self, sampler: Sampler, max_tokens: int, seed: int | None, stop: str | Sequence[str]) -> None:
+        self.sampler, self.max_tokens, self.seeds = sampler, max_tokens, Random(seed)
+        self.stops = [stop] if isinstance(stop, str) else list(stop)
+        if max_tokens < 0:
+            raise InputError(f"max_tokens must be at least 0, got {max_tokens}")
+        if not all(self.stops):
+            raise InputError("a stop text cannot be empty")
+
+    def rows(self, prompts: list[list[int]], tokenizer: Tokenizer) -> list["Row"]:
+        return [Row(prompt, tokenizer, self.stops, Random(self.seeds.getrandbits(64))) for prompt in prompts]
+
+    def run(self, model: LanguageModel, rows: list["Row"], state: Sequence[Tensor] = ()) -> Iterator[tuple[int, str]]:
+        """Read the rows' prompts now, after `state`; the iterator then yields (row, piece)."""
+        stepper = prefilled(model, [row.prompt[:-1] for row in rows], state)
+        return _decode(stepper, rows, self.sampler, self.max_tokens)
+
+
+def prefilled(model: LanguageModel, prompts: list[list[int]], state: Sequence[Tensor] = ()) -> Stepper:
+    """A stepper that has read the prompts, starting from the tensors of a state if there are any."""
     ids = pad_sequence([torch.tensor(prompt, dtype=torch.long) for prompt in prompts], batch_first=True)
     lengths, span = torch.tensor([len(prompt) for prompt in prompts]), max(TOKENS_AT_ONCE // len(prompts), 16)
     stepper = Stepper(model, len(prompts), share_weights=True)
+    if state:
+        tensors = iter(state)
+        stepper.state = map_state(lambda _: next(tensors), stepper.state)
     for start in range(0, ids.shape[1], span):
         stepper.prefill(ids[:, start : start + span], lengths=(lengths - start).clamp(0, span))
     return stepper
 
 
-def _decode(stepper: Stepper, rows: list["_Row"], sampler: Sampler, max_tokens: int) -> Iterator[tuple[int, str]]:
+def _decode(stepper: Stepper, rows: list["Row"], sampler: Sampler, max_tokens: int) -> Iterator[tuple[int, str]]:
     latest = np.array([row.prompt[-1] for row in rows], np.int64)
     ids = torch.from_numpy(latest)
     running, vocab_size = list(enumerate(rows)), rows[0].tokenizer.vocab_size  # A model may have spare ids.
     for _ in range(max_tokens):
         logits = stepper(ids).float().cpu().numpy()
         for index, row in running:
-            latest[index] = token = sampler(logits[index, :vocab_size], row.draw())
+            latest[index] = token = sampler(logits[index, :vocab_size], row.draw(), row.recent)
             if piece := row.take(token):
                 yield index, piece
         if not (running := [entry for entry in running if not entry[1].finished]):
@@ -97,19 +119,20 @@ def _decode(stepper: Stepper, rows: list["_Row"], sampler: Sampler, max_tokens: 
     yield from ((index, row.held) for index, row in running if row.held)
 
 
-class _Row:
+class Row:
     """One prompt's continuation: it turns tokens into text, and holds back what may be the start of a stop text."""
 
-    def __init__(self, prompt: str, tokenizer: Tokenizer, stops: list[str], random: Random) -> None:
-        self.prompt = [tokenizer.start_id, *tokenizer.encode(prompt)]
+    def __init__(self, prompt: list[int], tokenizer: Tokenizer, stops: list[str], random: Random) -> None:
+        self.prompt, self.recent = prompt, deque(prompt[1:], RECENT_TOKENS)
         self.tokenizer, self.stops, self.draw = tokenizer, stops, random.random
         self.decode = tokenizer.decoder(self.prompt[1:])
-        self.held, self.finished = "", False
+        self.held, self.finished, self.ended = "", False, False
 
     def take(self, token: int) -> str:
         if token == self.tokenizer.eos_id:
-            self.finished = True
+            self.finished = self.ended = True
             return self.held
+        self.recent.append(token)
         text = self.held + self.decode(token)
         if not self.stops:
             return text

@@ -20,7 +20,7 @@ DIFFERENCES = {
 class Plan:
     source: dict[str, Any]  # What the run began with, by the keys of DIFFERENCES: large things as checksums.
     options: dict[str, Any]  # The fields of `Recipe` and `Settings`, with every choice settled.
-    corpus: dict[str, int] = field(default_factory=dict)  # The checksum of each file of ids.
+    corpus: dict[str, int] = field(default_factory=dict)  # The checksum of each of its files.
     encoding: str | None = None
     checkpoint_seconds: float | None = None
 

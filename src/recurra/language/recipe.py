@@ -99,8 +99,13 @@ def split_options(options: dict[str, Any]) -> tuple[Recipe, Settings]:
     return Recipe(**{name: options[name] for name in RECIPE_OPTIONS if name in options}), Settings(**budget | settings)
 
 
-def plan(options: dict[str, Any], corpus_tokens: int, vocab_size: int, model: LanguageModel | None) -> dict[str, Any]:
-    """`options` with a default for all that they leave open. Under a step budget, hardware has no say in it."""
+def plan(
+    options: dict[str, Any], corpus_tokens: int, vocab_size: int, model: LanguageModel | None, record_tokens: int = 0
+) -> dict[str, Any]:
+    """`options` with a default for all that they leave open. Under a step budget, hardware has no say in it.
+
+    `record_tokens` is the length of the longest prompt with its completion, which the gradient should span.
+    """
     if not options.keys() & {"steps", "minutes"}:
         options = {"minutes": min(max(round(corpus_tokens / 500_000), 1), 10), **options}
     recipe, settings = split_options(options)
@@ -113,7 +118,7 @@ def plan(options: dict[str, Any], corpus_tokens: int, vocab_size: int, model: La
     def tokens_for(weights: int) -> float:
         if settings.minutes:
             return settings.minutes * 60 * _rate(settings) / (6 * weights)
-        return (settings.steps or 0) * math.prod(_batch(recipe, settings.steps or 0, corpus_tokens))
+        return (settings.steps or 0) * math.prod(_batch(recipe, settings.steps or 0, corpus_tokens, record_tokens))
 
     def affordable(weights: int) -> bool:
         return weights <= min(tokens_for(weights) / TOKENS_PER_WEIGHT, WEIGHTS_PER_CORPUS_TOKEN * corpus_tokens)
@@ -122,7 +127,7 @@ def plan(options: dict[str, Any], corpus_tokens: int, vocab_size: int, model: La
     weights = count_weights(model) if model else _estimate_weights(replace(recipe, **shape), vocab_size)
     tokens = tokens_for(weights)
     epochs = tokens / corpus_tokens
-    rows, context = _batch(recipe, settings.steps or math.sqrt(tokens), corpus_tokens)
+    rows, context = _batch(recipe, settings.steps or math.sqrt(tokens), corpus_tokens, record_tokens)
     rows = shares * math.ceil(rows / shares)
     rate = (1e-3 if model else 1.2e-2) * min(1, (5e5 / weights) ** 0.35)
     decay = rows * context / (rate * MEMORY_IN_EPOCHS * corpus_tokens) if epochs > 2 and not model else 0
@@ -182,8 +187,8 @@ def _rate(settings: Settings) -> float:
     return core * 2 * (torch.get_num_threads() / 2) ** 0.7 * world_size()  # Small models gain less from each new core.
 
 
-def _batch(recipe: Recipe, steps: float, corpus_tokens: int) -> tuple[int, int]:
+def _batch(recipe: Recipe, steps: float, corpus_tokens: int, record_tokens: int) -> tuple[int, int]:
     """Rows and context. A step holds about as many tokens as there are steps."""
     tokens = min(2 ** round(math.log2(min(max(steps, 2048), 2**19))), corpus_tokens // 4)
-    context = recipe.context or min(max(tokens // 32, 64), 2048, tokens)
+    context = recipe.context or min(max(tokens // 32, 64, min(record_tokens, tokens // 4)), 2048, tokens)
     return recipe.batch_size or max(tokens // context, 1), context

@@ -1,20 +1,24 @@
 """Choosing the next token. It is NumPy, since PyTorch's calls would cost as much as a small model's whole step."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from recurra.errors import InputError
 
+RECENT_TOKENS = 64  # How far back the repetition penalty looks.
+
 
 @dataclass(frozen=True)
 class Sampler:
-    """Divides logits by `temperature` (0 is greedy), then keeps the `top_k` likeliest, then their `top_p` nucleus."""
+    """Penalises repeats, applies `temperature` (0 is greedy), keeps the `top_k` likeliest, then their nucleus."""
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -23,9 +27,14 @@ class Sampler:
             raise InputError(f"top_k must be at least 1, got {self.top_k}")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise InputError(f"repetition_penalty must be above 0, and 1 is none; got {self.repetition_penalty}")
 
-    def __call__(self, logits: np.ndarray, draw: float) -> int:
-        """The token that a uniform `draw` from [0, 1) picks, given logits (V,)."""
+    def __call__(self, logits: np.ndarray, draw: float, recent: Iterable[int] = ()) -> int:
+        """The token that a uniform `draw` from [0, 1) picks, given logits (V,) and the `recent` tokens."""
+        if (penalty := self.repetition_penalty) != 1:
+            logits, repeats = logits.copy(), list(recent)
+            logits[repeats] *= np.where(logits[repeats] > 0, 1 / penalty, penalty)
         likeliest = logits.argmax()
         peak = float(logits[likeliest])
         if not math.isfinite(peak):

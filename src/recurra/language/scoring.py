@@ -13,8 +13,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from recurra.errors import InputError
-from recurra.language.documents import Document, Paths, encode, find_documents, name_files
+from recurra.language.corpus import Part
+from recurra.language.documents import Document, Paths, find_documents, name_files
 from recurra.language.models import device_of, inference, tokenizer_of, trained_texts
+from recurra.language.packing import SCORED, STARTS, Packed, join, pack, text_start
 from recurra.language.tokenizer import share_lost
 from recurra.nn import LanguageModel
 
@@ -38,7 +40,7 @@ class Score:
 
     @property
     def nats_per_byte(self) -> float:
-        return self.nats / self.bytes
+        return self.nats / self.bytes if self.bytes else math.nan
 
     @property
     def bits_per_byte(self) -> float:
@@ -76,7 +78,7 @@ def evaluate(
             raise InputError(
                 f"the model's tokenizer cannot spell {lost:.1%} of {document.path}, so any score would be too good"
             )
-    return {str(document.path): _score(model, document.pieces(start), window) for document, start in starts.items()}
+    return {str(document.path): _score(model, document, start, window) for document, start in starts.items()}
 
 
 def log_likelihoods(
@@ -103,24 +105,32 @@ def log_likelihoods(
     return results
 
 
-def validation_rows(tokens: np.ndarray, limit: int) -> Tensor:
-    """Up to `limit` tokens, as a few long rows from evenly spaced places."""
-    count = min(VALIDATION_ROWS, math.ceil(len(tokens) / TOKENS_AT_ONCE))
-    length = max(min(limit, len(tokens)) // count, 2)
-    starts = np.arange(count) * (len(tokens) // count)
-    return torch.from_numpy(tokens[starts[:, None] + np.arange(length)].astype(np.int64))
+def validation_rows(held_out: Part, limit: int) -> Part:
+    """Up to `limit` tokens, as a few long rows from evenly spaced places. A row can hold any prompt and completion."""
+    (ids, marks), reach = held_out, held_out.longest_prompted()
+    count = min(VALIDATION_ROWS, math.ceil(len(ids) / TOKENS_AT_ONCE))
+    length = max(min(limit, len(ids)) // count, 2, reach)
+    starts = np.arange(count) * (len(ids) // count)
+    if marks is not None:
+        starts = np.array([text_start(marks, start, reach) for start in starts.tolist()])
+    positions = (starts[:, None] + np.arange(length)) % len(ids)
+    return Part(ids[positions].astype(np.int64), None if marks is None else marks[positions])
 
 
-def mean_loss(model: Any, ids: Tensor) -> float:
-    """Nats a token over the rows of `ids` (B, T + 1)."""
-    return _predict(model, ids)[0].mean().item()
+def mean_loss(model: Any, rows: Part) -> float:
+    """Nats a scored token over rows (B, T + 1)."""
+    if rows.marks is None:
+        return _predict(model, torch.from_numpy(rows.ids))[0].mean().item()
+    marks = torch.from_numpy(rows.marks)
+    losses, _, _ = _predict(model, torch.from_numpy(rows.ids), resets=marks[:, :-1] == STARTS)
+    return losses[marks[:, 1:] == SCORED].mean().item()
 
 
 def _where_to_start(documents: list[Document], trained: dict[str, int], last: float | None) -> dict[Document, int]:
     """The character at which the scoring of each document begins."""
     starts, shortened, familiar = {}, [], []
     for document in documents:
-        seen, latest = trained.get(document.fingerprint, 0), document.characters - 1
+        seen, latest = trained.get(document.fingerprint, 0), document.last_cut
         start = seen if last is None else min(document.boundary(last), latest)
         if start <= latest:
             starts[document] = start
@@ -137,23 +147,32 @@ def _where_to_start(documents: list[Document], trained: dict[str, int], last: fl
     return starts
 
 
-def _score(model: LanguageModel, pieces: Iterable[str], window: int | None) -> Score:
-    sizes = []
+def _score(model: LanguageModel, document: Document, start: int, window: int | None) -> Score:
+    size = 0
 
-    def counted() -> Iterator[str]:
+    def counted(pieces: Iterable[str]) -> Iterator[str]:
+        nonlocal size
         for piece in pieces:
-            sizes.append(len(piece.encode()))
+            size += len(piece.encode())
             yield piece
 
-    runs = encode(counted(), tokenizer_of(model))
-    ids, state, nats, tokens = next(runs), None, 0.0, 0
+    texts = (text._replace(pieces=counted(text.pieces)) for text in document.texts(start, document.characters))
+    last: list[Packed] = []  # The token before a run, which predicts its first.
+    state, nats, tokens, read = None, 0.0, 0, 0
     with inference(model):
-        for run in filter(len, runs):
-            ids = np.concatenate([ids[-1:], run])
-            resets = None if window is None else torch.arange(tokens, tokens + len(run))[None] % window == 0
-            losses, _, state = _predict(model, torch.from_numpy(ids)[None], state, resets)
-            nats, tokens = nats + losses.sum().item(), tokens + len(run)
-    return Score(nats, tokens, sum(sizes))
+        for run in pack(texts, tokenizer_of(model)):
+            ids, marks = join([*last, run])
+            last = [Packed(ids[-1:], marks[-1:])]
+            if len(ids) == 1:
+                continue
+            fresh = marks[:-1] == STARTS
+            if window is not None:
+                fresh |= np.arange(read, read + len(fresh)) % window == 0
+            resets = torch.from_numpy(fresh)[None] if window or document.has_records else None
+            losses, _, state = _predict(model, torch.from_numpy(ids.astype(np.int64))[None], state, resets)
+            scored = losses[0].numpy()[marks[1:] == SCORED]
+            nats, tokens, read = nats + float(scored.sum()), tokens + len(scored), read + len(fresh)
+    return Score(nats, tokens, size)
 
 
 def _predict(model: Any, ids: Tensor, state: Any = None, resets: Tensor | None = None) -> tuple[Tensor, Tensor, Any]:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import unicodedata
+import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from recurra.text import decode
 
 DEFINITION, SPECIAL_IDS = "tokenizer.json", "tokenizer_ids.json"
 END_OF_TEXT = "<|endoftext|>"
+END_BYTE = 0xFF  # No UTF-8 text holds it.
 END_MARKS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")  # A tokenizer.json does not say which token ends a text.
 
 
@@ -59,7 +61,14 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    """Ids 0 to 255 are the bytes of UTF-8, so it reads any language and needs no file."""
+    """Ids 0 to 255 are the bytes of UTF-8, so it reads any language and needs no file.
+
+    Args:
+        eos_id: The byte that ends a text. Training on records sets it to 255, which no UTF-8 text holds.
+    """
+
+    def __init__(self, *, eos_id: int | None = None) -> None:
+        self.eos_id = eos_id
 
     @property
     def vocab_size(self) -> int:
@@ -73,7 +82,7 @@ class ByteTokenizer(Tokenizer):
         return lambda token: feed(bytes((token,)))
 
     def files(self) -> dict[str, bytes]:
-        return {}
+        return {} if self.eos_id is None else {SPECIAL_IDS: json.dumps({"eos_id": self.eos_id}).encode()}
 
     def _respell(self, text: str) -> str:
         return text
@@ -173,6 +182,12 @@ def share_lost(tokenizer: Tokenizer, pieces: Iterable[str]) -> float:
     return lost / max(characters, 1)
 
 
+def identity(tokenizer: Tokenizer) -> int | str:
+    """What tells one saved tokenizer from another."""
+    files = tokenizer.files()
+    return zlib.crc32(b"".join(files.values())) if files else "bytes"
+
+
 def files_to_save(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The tokenizer's files; an error now if they would open as another tokenizer."""
     if type(tokenizer) not in (ByteTokenizer, SubwordTokenizer):
@@ -185,10 +200,11 @@ def files_to_save(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def tokenizer_from_files(files: Mapping[str, bytes], vocab_size: int) -> Tokenizer | None:
     """The tokenizer saved beside a model. Without one, a model of 256 ids reads bytes and any other reads no text."""
-    if DEFINITION not in files:
-        return ByteTokenizer() if vocab_size == 256 else None
     try:
-        return SubwordTokenizer(files[DEFINITION].decode(), **json.loads(files.get(SPECIAL_IDS, b"{}")))
+        special = json.loads(files.get(SPECIAL_IDS, b"{}"))
+        if DEFINITION in files:
+            return SubwordTokenizer(files[DEFINITION].decode(), **special)
+        return ByteTokenizer(**special) if special or vocab_size == 256 else None
     except (ValueError, TypeError) as error:
         raise InputError(f"the model's {DEFINITION} or {SPECIAL_IDS} is truncated or damaged: {error}") from error
 

@@ -22,7 +22,16 @@ from recurra.language.documents import Document, Paths, find_documents
 from recurra.language.models import model_from_saved, note_trained, restore_extras, tokenizer_of, weights_checksum
 from recurra.language.plans import Plan
 from recurra.language.scoring import NEGLIGIBLE_LOSS, mean_loss, validation_rows
-from recurra.language.tokenizer import Tokenizer, files_to_save, load_tokenizer, share_lost, train_bpe
+from recurra.language.tokenizer import (
+    END_BYTE,
+    ByteTokenizer,
+    Tokenizer,
+    files_to_save,
+    identity,
+    load_tokenizer,
+    share_lost,
+    train_bpe,
+)
 from recurra.language.workspace import Workspace
 from recurra.nn import LanguageModel
 from recurra.nn.description import describe
@@ -161,8 +170,7 @@ def _source(
     if isinstance(tokenizer, int):
         source["tokenizer"] = f"bpe:{tokenizer}"
     elif tokenizer:
-        files = tokenizer.files()
-        source["tokenizer"] = zlib.crc32(b"".join(files.values())) if files else "bytes"
+        source["tokenizer"] = identity(tokenizer)
     if model:
         folder, began = _last_run.get(model, (None, {}))
         if folder == space.folder.resolve() and storage.holds_model(folder):
@@ -190,15 +198,19 @@ def _prepare(
         )
     if isinstance(tokenizer, int):
         tokenizer = train_bpe(training_text(documents, held_out), tokenizer)
-    tokenizer = tokenizer or load_tokenizer("bytes")
+    tokenizer = tokenizer or ByteTokenizer()
+    if tokenizer.eos_id is None and any(document.has_records for document in documents):
+        if type(tokenizer) is not ByteTokenizer:
+            raise InputError("records need an end mark, and the tokenizer has none; load_tokenizer takes its eos_id")
+        tokenizer = ByteTokenizer(eos_id=END_BYTE)
     lost = share_lost(tokenizer, training_text(documents, held_out, SPELLING_SAMPLE))
     if lost > UNUSABLE_LOSS:
         raise InputError(f"the tokenizer cannot spell {lost:.0%} of the text; bytes and bpe can spell any")
     if lost > NEGLIGIBLE_LOSS:
         logger.warning("The tokenizer cannot spell %.1f%% of the text, so the model will not learn that.", 100 * lost)
     write_corpus(space.scratch, documents, tokenizer, held_out)
-    tokens = len(open_corpus(space.scratch, tokenizer).training)
-    options = recipes.plan(plan.options, tokens, tokenizer.vocab_size, model)
+    training = open_corpus(space.scratch, tokenizer).training
+    options = recipes.plan(plan.options, len(training.ids), tokenizer.vocab_size, model, training.longest_prompted())
     return replace(plan, options=options, corpus=corpus_checksums(space.scratch)), tokenizer
 
 
@@ -255,9 +267,9 @@ def _fit(model: LanguageModel, space: Workspace, plan: Plan, checkpoints: Checkp
         accumulate=settings.accumulate,
         seed=settings.seed,
     )
-    rows = validation_rows(corpus.held_out, recipe.validation_tokens) if len(corpus.held_out) > 1 else None
+    rows = validation_rows(corpus.held_out, recipe.validation_tokens) if len(corpus.held_out.ids) > 1 else None
     budget = f"{settings.steps:,} steps" if settings.steps else f"{settings.minutes:g} min"
-    say(f"Text: {len(corpus.training):,} tokens to train on, {len(corpus.held_out):,} held out.")
+    say(f"Text: {len(corpus.training.ids):,} tokens to train on, {len(corpus.held_out.ids):,} held out.")
     say(f"Model: {type(model.backbone).__name__}, {recipes.count_weights(model):,} weights.")
     say(
         f"Training for {budget} on {hardware.pick_device(settings.device)}: {recipe.batch_size} rows of "
@@ -268,7 +280,7 @@ def _fit(model: LanguageModel, space: Workspace, plan: Plan, checkpoints: Checkp
         batches,
         batches.loss,
         settings,
-        validate=None if rows is None else partial(mean_loss, ids=rows),
+        validate=None if rows is None else partial(mean_loss, rows=rows),
         checkpoints=checkpoints,
         log=space.metrics,
         progress=progress,

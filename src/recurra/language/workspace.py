@@ -21,7 +21,7 @@ from recurra.training.hardware import rank, total
 
 KIND = "LanguageTrainingPlan"
 MODEL_FILES = (storage.CONFIG, storage.WEIGHTS, DEFINITION, SPECIAL_IDS, TRAINING)
-CORPUS_FILES = ("training.ids", "held_out.ids")
+CORPUS_FILES = ("training.ids", "held_out.ids", "training.marks", "held_out.marks")
 
 
 class EarlierRun(NamedTuple):
