@@ -81,7 +81,7 @@ def weights_checksum(model: nn.Module) -> int:
     checksum = 0
     for name, tensor in model.state_dict().items():
         checksum = zlib.crc32(f"{name}{tuple(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.to("cpu", torch.float32).contiguous().numpy().data, checksum)
+        checksum = zlib.crc32(tensor.to("cpu", torch.float32, copy=True).contiguous().numpy().data, checksum)
     return checksum
 
 

@@ -1,10 +1,15 @@
 """What a run was asked to do, kept so that resuming can repeat it and can refuse anything else."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from recurra.language.models import weights_checksum
 from recurra.language.recipe import split_options
-from recurra.storage import PathLike
+from recurra.language.tokenizer import Tokenizer, identity
+from recurra.nn import LanguageModel
+from recurra.storage import PathLike, holds_model
 from recurra.training.checkpoint import check_unchanged
 
 DIFFERENCES = {
@@ -14,6 +19,8 @@ DIFFERENCES = {
     "weights": "another starting model",
     "tokenizer": "another tokenizer",
 }
+# Training changes a model in place, so its weights no longer show that a run began with it.
+_last_run: WeakKeyDictionary[LanguageModel, tuple[Path, dict[str, Any]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -30,3 +37,25 @@ class Plan:
         check_unchanged(folder, began, asked, show_values=False)
         recipe, settings = split_options(self.options)
         check_unchanged(folder, vars(recipe) | vars(settings), options)
+
+
+def describe_source(
+    folder: Path, text: int, held_out: float | None, model: LanguageModel | None, tokenizer: Tokenizer | int | None
+) -> dict[str, Any]:
+    """What one call says of `Plan.source`. `text` is a checksum, and a number as `tokenizer` is a BPE's size."""
+    source: dict[str, Any] = {"text": text}
+    if held_out is not None:
+        source["held_out"] = float(held_out)
+    if model:
+        trained_in, began = _last_run.get(model, (None, {}))
+        if trained_in == folder.resolve() and holds_model(folder):
+            return source | {name: began[name] for name in ("model", "weights", "tokenizer") if name in began}
+        source |= {"model": True, "weights": weights_checksum(model)}
+    if tokenizer is not None:
+        source["tokenizer"] = f"bpe:{tokenizer}" if isinstance(tokenizer, int) else identity(tokenizer)
+    return source
+
+
+def note_run(model: LanguageModel, folder: Path, plan: Plan) -> None:
+    """Let `model` resume the run in `folder` that is about to change it."""
+    _last_run[model] = folder.resolve(), plan.source

@@ -7,9 +7,7 @@ import zlib
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -19,15 +17,14 @@ from recurra.language import recipe as recipes
 from recurra.language.batches import Batches
 from recurra.language.corpus import check_corpus, corpus_checksums, open_corpus, training_text, write_corpus
 from recurra.language.documents import Document, Paths, find_documents
-from recurra.language.models import model_from_saved, note_trained, restore_extras, tokenizer_of, weights_checksum
-from recurra.language.plans import Plan
+from recurra.language.models import model_from_saved, note_trained, restore_extras, tokenizer_of
+from recurra.language.plans import Plan, describe_source, note_run
 from recurra.language.scoring import NEGLIGIBLE_LOSS, mean_loss, validation_rows
 from recurra.language.tokenizer import (
     END_BYTE,
     ByteTokenizer,
     Tokenizer,
     files_to_save,
-    identity,
     load_tokenizer,
     share_lost,
     train_bpe,
@@ -46,8 +43,6 @@ SPELLING_SAMPLE = 10**6  # Characters on which a tokenizer is tried before train
 UNUSABLE_LOSS = 0.25  # A tokenizer that cannot spell this share of the text was made for other text.
 
 logger = logging.getLogger(__name__)
-# Training changes a model in place, so its weights no longer show that a run began with it.
-_last_run: WeakKeyDictionary[LanguageModel, tuple[Path, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def train(
@@ -80,6 +75,8 @@ def train(
     options = {name: _plain(value) for name, value in options.items()}
     if held_out is not None and not 0 <= held_out < 1:
         raise InputError(f"held_out must be a share of the text, at least 0 and below 1, got {held_out}")
+    if checkpoint_seconds is not None and not checkpoint_seconds >= 0:  # Now, before the plan remembers it.
+        raise InputError(f"checkpoint_seconds must be at least 0, got {checkpoint_seconds}")
     if resume and out is None:
         raise InputError("resume needs the folder that the run was writing to")
     chosen = _choose_tokenizer(tokenizer, model)
@@ -99,7 +96,8 @@ def train(
         earlier = space.earlier_run(resume)
         encoding = encoding or (earlier.plan.encoding if earlier else None)
         documents = find_documents(paths, encoding=encoding)
-        source = _source(space, documents, held_out, model, chosen)
+        text = zlib.crc32(repr([(document.characters, document.checksum) for document in documents]).encode())
+        source = describe_source(space.folder, text, held_out, model, chosen)
 
         if earlier is None:
             plan = Plan({"held_out": HELD_OUT, "model": False, "tokenizer": "bytes"} | source, options)
@@ -122,7 +120,7 @@ def train(
         plan, final_tokenizer = space.read_plan() if hardware.rank() else ready
         model = _initial_model(model, final_tokenizer, plan.options)
         note_trained(model, {doc.fingerprint: doc.boundary(plan.source["held_out"]) for doc in documents})
-        _last_run[model] = space.folder.resolve(), plan.source
+        note_run(model, space.folder, plan)
         _fit(model, space, plan, None if out is None else _checkpoints(model, space, plan), progress)
         if out is not None:
             _say(progress, f"Saved in {space.folder}.")
@@ -156,30 +154,6 @@ def _check_savable(model: LanguageModel | None, tokenizer: Tokenizer | int | Non
         describe(model)
     if isinstance(tokenizer, Tokenizer):
         files_to_save(tokenizer)
-
-
-def _source(
-    space: Workspace,
-    documents: list[Document],
-    held_out: float | None,
-    model: LanguageModel | None,
-    tokenizer: Tokenizer | int | None,
-) -> dict[str, Any]:
-    """What this call says of `Plan.source`."""
-    source: dict[str, Any] = {}
-    if isinstance(tokenizer, int):
-        source["tokenizer"] = f"bpe:{tokenizer}"
-    elif tokenizer:
-        source["tokenizer"] = identity(tokenizer)
-    if model:
-        folder, began = _last_run.get(model, (None, {}))
-        if folder == space.folder.resolve() and storage.holds_model(folder):
-            source = {name: began[name] for name in ("model", "weights", "tokenizer") if name in began}
-        else:
-            source = {"model": True, "weights": weights_checksum(model), **source}
-    if held_out is not None:
-        source["held_out"] = float(held_out)
-    return {"text": zlib.crc32(repr([(doc.characters, doc.checksum) for doc in documents]).encode()), **source}
 
 
 def _prepare(
