@@ -12,7 +12,7 @@ _EXPORTS = {
     "nn": [
         *["RNNCell", "GRUCell", "LSTMCell", "XLSTMCell", "LSTMState", "XLSTMState"],
         *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "xLSTM", "LanguageModel", "Stepper"],
-        *["detach_state", "move_state", "select_rows", "from_torch"],
+        *["detach_state", "move_state", "select_rows", "from_torch", "to_torch"],
         *["pad", "pool", "group_by_length", "beam_search"],
     ],
     "forecast": ["Forecaster", "read_table"],

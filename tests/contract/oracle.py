@@ -120,9 +120,15 @@ def _step_of(layer, weight):
     return lambda x, r, state: tree_leaves(cell.update(x, r, cell.State(*state), units))
 
 
+def _initial_values(layer):
+    if isinstance(layer, torch.nn.RNNBase):
+        return [0] * (2 if isinstance(layer, recurra.LSTM) else 1)
+    return layer.cell.state.values()
+
+
 def _cell_direction(layer, index, x, state):
     number, backward = divmod(index, 1 + layer.bidirectional)
-    heads, hidden, outputs = layer.num_heads, layer.hidden_size, []
+    heads, hidden, outputs = getattr(layer, "num_heads", 1), layer.hidden_size, []
 
     def weight(name):
         return getattr(layer, f"{name}_l{number}{'_reverse' * backward}", None)
@@ -131,12 +137,12 @@ def _cell_direction(layer, index, x, state):
         return values.view(heads, -1, hidden // heads).transpose(0, 1).flatten(1)
 
     if state is None:
-        state = [x.new_full((hidden,), value) for value in layer.cell.state.values()]
+        state = [x.new_full((hidden,), value) for value in _initial_values(layer)]
         state[0] = state[0][: layer.proj_size or hidden]
     step, blocks = _step_of(layer, weight), weight("weight_hh")
     dense = None if blocks is None else torch.block_diag(*blocks.chunk(heads))
     for terms in linear(x, weight("weight_ih"), weight("bias_ih")):
-        h = clipped(state[0], layer.gradient_clip)
+        h = clipped(state[0], getattr(layer, "gradient_clip", None))
         h, *rest = step(by_term(terms), () if dense is None else by_term(linear(h, dense, weight("bias_hh"))), state)
         state = [weight("weight_hr") @ h if layer.proj_size else h, *rest]
         outputs.append(state[0])

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import recurra
 from recurra import ops
+from recurra.equations import cells
 
 
 class EveryPrimitive(recurra.Cell):
@@ -45,7 +46,7 @@ def layer(cell, width, dtype, batch, steps, device, training=True):
     return module(torch.randn(steps, batch, 8, dtype=dtype, device=device))
 
 
-SLSTM, GRU, RNN = (module(1, 1).cell for module in (recurra.sLSTM, recurra.GRU, recurra.RNN))
+SLSTM, GRU, RNN = cells.SigmoidSLSTM, cells.GRU, cells.TanhRNN
 CASES = {
     "mlstm-1024-bfloat16": partial(mlstm, 1024, 1024, torch.bfloat16),
     "mlstm-1024-float32": partial(mlstm, 1024, 1024, torch.float32),

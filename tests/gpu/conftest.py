@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from recurra.ops import backends, gpu_route
+from recurra.ops import backends, gpu_route, planned
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +26,7 @@ def unchecked(monkeypatch):
     """Route every device as a GPU, on which no kernel has been checked yet."""
     monkeypatch.setitem(backends._DEFAULTS, "cpu", "triton")
     monkeypatch.setattr(gpu_route, "CHECKED_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(planned, "CACHE", {})
     monkeypatch.setattr(gpu_route, "_obstacles", {})
     monkeypatch.setattr(gpu_route, "_warned", set())
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import recurra
+from recurra.kernels.cpu import planner
 from recurra.kernels.cpu.runtime import launch
+from recurra.ops import planned
 from tests.contract import oracle
 from tests.contract.precision import assert_exact, assert_exact_inference, assert_near, in_float64
 from tests.contract.subjects import LAYERS, MODULES, SUBJECTS, flags, inputs, network, over, padded, warm_state
@@ -14,7 +16,8 @@ from tests.contract.subjects import LAYERS, MODULES, SUBJECTS, flags, inputs, ne
 def team(request, monkeypatch, set_threads):
     threads, openmp = request.param
     set_threads(threads)
-    monkeypatch.setattr(launch, "_WORK_PER_THREAD", 1)  # So that small inputs are shared out too.
+    monkeypatch.setattr(planned, "CACHE", {})
+    monkeypatch.setattr(planner, "_WORK_PER_THREAD", 1)  # So that small inputs are shared out too.
     if not openmp:
         monkeypatch.setattr(launch, "openmp", None)
 
@@ -47,6 +50,10 @@ def test_a_stepper_follows_changes_of_the_thread_count(team, set_threads, make):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_job_gets_as_many_threads_as_pytorch_has(set_threads, threads):
+@torch.no_grad()
+def test_a_job_gets_as_many_threads_as_pytorch_has(monkeypatch, set_threads, threads):
+    monkeypatch.setattr(planned, "CACHE", {})
     set_threads(threads)
-    assert launch.threads_for(10**12) == threads
+    recurra.GRU(64, 64)(torch.randn(20, 12, 64))
+    ((call,),) = planned.CACHE.values()
+    assert max(step.threads for step in call.plan.calls) == threads

@@ -4,6 +4,7 @@ from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 
@@ -39,6 +40,7 @@ class Cell:
                 record: Any = namedtuple(name, values, module=cls.__module__)  # type: ignore[misc]
                 record.__qualname__ = f"{cls.__qualname__}.{name}"  # Where pickle looks for it.
                 setattr(cls, name, record)
+        torch.serialization.add_safe_globals([cls.State])  # For a default `torch.load`.
 
     @staticmethod
     def update(

@@ -15,7 +15,7 @@ from recurra import storage
 from recurra.errors import InputError, require
 from recurra.io.saving import unwrap
 from recurra.nn import LanguageModel, Stepper
-from recurra.nn.cells import StepModule
+from recurra.nn.cells import RowWeights
 from recurra.nn.description import KINDS
 from recurra.nn.state import map_rows, map_state, state_tensors
 from recurra.ops import use_backend
@@ -79,7 +79,7 @@ class _Step(nn.Module):
         state = map_state(
             lambda like: next(given) if like.numel() else torch.zeros(x.shape[0], *like.shape[1:]), self.initial
         )
-        if isinstance(self.model, StepModule):
+        if isinstance(self.model, RowWeights):
             state = self.model(x, state)
             y = state_tensors(state)[0].clone()
         else:

@@ -22,13 +22,22 @@ exp, sigmoid, where, eq = (partial(Value, name) for name in ("exp", "sigmoid", "
 def _power(x: Any, exponent: Any) -> Value:
     if isinstance(exponent, Value) and exponent.name == "constant":
         exponent = float(exponent.operands[0])
-    if isinstance(exponent, Value) or exponent * 2 % 1:  # A negative base gives NaN, as it does in the gradient.
-        return where(eq(exponent, 0), 1, exp(Value("log", x) * exponent))
+    if isinstance(exponent, Value):
+        return _any_power(as_value(x), exponent)
+    if exponent * 2 % 1:  # A negative base gives NaN, as it does in the gradient.
+        return exp(Value("log", x) * exponent)
     if abs(exponent) > 16:
         raise Unfusable("a power above 16")
     if exponent < 0:
         return 1 / _power(x, -exponent)
     return math.prod([x] * int(exponent), start=Value("sqrt", x) if exponent % 1 else as_value(1))
+
+
+def _any_power(x: Value, exponent: Value) -> Value:
+    """A negative base has a power only if the exponent is whole, and then its sign is the exponent's parity."""
+    size, half = exp(Value("log", Value("abs", x)) * exponent), exponent * 0.5
+    signed = where(eq(Value("floor", half), half), size, where(eq(Value("floor", exponent), exponent), -size, math.nan))
+    return where(eq(exponent, 0), 1, where(eq(x, 1), 1, where(x < 0, signed, size)))
 
 
 def _divide(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
@@ -60,11 +69,11 @@ def _gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Valu
     return gradient * slope if approximate == "none" else NotImplemented
 
 
-_PRIMITIVES = ["neg", "abs", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "maximum", "minimum"]
+_PRIMITIVES = ["neg", "abs", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "floor"]
 _COPIES = ["alias", "view_of", "broadcast_in_dim", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
 
 RULES: dict[str, Callable[..., Any]] = {
-    **{name: partial(Value, name) for name in [*_PRIMITIVES, "where", "eq", "lt", "le"]},
+    **{name: partial(Value, name) for name in [*_PRIMITIVES, "maximum", "minimum", "where", "eq", "lt", "le"]},
     **{name: lambda x, *_, **__: x for name in _COPIES},
     "copy": lambda _, source, *__: source,
     "scalar_tensor": lambda number, **_: number,
@@ -80,6 +89,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: _power(x, -0.5),
     "pow": _power,
+    "ceil": lambda x: -Value("floor", -x),
     "exp2": lambda x: exp(x * math.log(2)),
     "log2": lambda x: Value("log", x) * (1 / math.log(2)),
     "gt": lambda x, y: x > y,

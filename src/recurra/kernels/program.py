@@ -10,8 +10,8 @@ class Program(NamedTuple):
     """Values are numbered: the inputs first, then one for each step.
 
     A step is `("constant", "0.5")` or a primitive and the numbers of its operands. The primitives are add, sub, mul,
-    div, neg, abs, exp, expm1, log, log1p, logsigmoid, sigmoid, tanh, erf, sqrt, maximum and minimum (which pass NaN
-    on), lt, le and eq (which give 1 or 0) and where (which takes its second operand where the first is not 0).
+    div, neg, abs, exp, expm1, log, log1p, logsigmoid, sigmoid, tanh, erf, sqrt, floor, maximum and minimum (which pass
+    NaN on), lt, le and eq (which give 1 or 0) and where (which takes its second operand where the first is not 0).
     """
 
     inputs: int

@@ -3,7 +3,19 @@
 import threading
 from typing import Any
 
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# These show Python what a tensor holds, and call no operator that a dispatch mode would see.
+VALUE_READERS = (
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.__repr__,
+    Tensor.__format__,
+    Tensor.data_ptr,
+)
 
 
 class LightDispatchMode(TorchDispatchMode):
@@ -16,7 +28,7 @@ class LightDispatchMode(TorchDispatchMode):
 
 class _Recording(threading.local):
     def __init__(self) -> None:
-        self.current: Any = None  # The recorder that this thread's kernel calls are reported to.
+        self.current: Any = None  # The recorder that this thread's operations are reported to.
 
 
 recording = _Recording()

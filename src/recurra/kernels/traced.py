@@ -1,21 +1,26 @@
-"""Cells and pointwise functions together with their programs, each traced once."""
+"""Cells and pointwise functions together with their programs, which are traced when a module is built."""
 
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from recurra.equations import cells
 from recurra.equations.cell import Cell, apply_cell
 from recurra.kernels.lowering import Unfusable
+from recurra.kernels.outside import OutsideValues, refusing_random_numbers
 from recurra.kernels.program import Program
 from recurra.kernels.tracing import trace
 
 # A compiled graph can hold a string but not an object, so it refers to these by key.
 REGISTRY: dict[str, "Traced"] = {}
+_MOST_CHANGES = 4  # Each new program takes a second to compile, so a cell that keeps changing is better off as a loop.
+_warned_of: WeakSet[type] = WeakSet()
 
 
 class Traced:
@@ -36,9 +41,11 @@ class TracedCell(Traced):
 
     If `summed`, the cell only ever adds each recurrent term to its input term. The programs then take the sums and
     no recurrent terms, which halves what a scan stores.
+
+    Python values that the update reads from elsewhere are constants in the programs, so `current` watches them.
     """
 
-    def __init__(self, cell: type[Cell]) -> None:
+    def __init__(self, cell: type[Cell], earlier_keys: frozenset[str] = frozenset()) -> None:
         if not (isinstance(cell, type) and issubclass(cell, Cell)):
             raise TypeError(f"expected a subclass of recurra.Cell, got {cell!r}")
         if getattr(cell, "input_terms", 0) < 1 or cell.recurrent_terms < 0 or not cell.state:
@@ -48,13 +55,28 @@ class TracedCell(Traced):
         self.unit_params = len(cell.unit_params)
         self.initial = tuple(map(float, cell.state.values()))
         self.summed = self.reads_output = False
+        self.built_in = cell.__module__ == cells.__name__
+        self._earlier_keys, self.outside = earlier_keys, None if self.built_in else OutsideValues(cell, "update")
         try:
-            self._trace()
+            with refusing_random_numbers():
+                self._trace()
+            if self.outside and (self.outside.unpredictable or self.outside.changed()):
+                raise Unfusable("random numbers, the clock or a value that it changes")
+            if len(earlier_keys | {self.key}) > _MOST_CHANGES:
+                raise Unfusable("a Python value that keeps changing")
         except (Unfusable, RuntimeError) as error:  # PyTorch's own, if the update is written for one width or device.
-            self.fusable = False
+            self.fusable, self.outside = False, None
             cause = f"uses {error}" if isinstance(error, Unfusable) else f"fails on a small sample ({error})"
-            message = f"{cell.__name__}.update cannot be fused, as it {cause}; it runs as a PyTorch loop"
-            warnings.warn(message, stacklevel=4)
+            if cell not in _warned_of:
+                _warned_of.add(cell)
+                message = f"{cell.__name__}.update cannot be fused, as it {cause}; it runs as a PyTorch loop"
+                warnings.warn(message, stacklevel=4)
+
+    def current(self) -> "TracedCell":
+        """This, or a new trace if a value that the update reads has changed."""
+        if self.outside is None or not self.outside.changed():
+            return self
+        return TracedCell(self.cell, self._earlier_keys | {self.key})
 
     def _trace(self) -> None:
         gates, terms = self.input_terms, self.input_terms + self.recurrent_terms
@@ -92,9 +114,12 @@ class TracedMap(Traced):
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
 
 
-@cache
+_trace_built_in = cache(TracedCell)
+
+
 def trace_cell(cell: type[Cell]) -> TracedCell:
-    return TracedCell(cell)
+    """A user's cell is traced afresh, since the values that it reads may have changed."""
+    return _trace_built_in(cell) if getattr(cell, "__module__", None) == cells.__name__ else TracedCell(cell)
 
 
 @cache

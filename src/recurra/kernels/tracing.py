@@ -2,17 +2,46 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from recurra.kernels.lowering import RULES, Unfusable
 from recurra.kernels.program import Program, Value, as_value, assemble
-from recurra.kernels.recording import LightDispatchMode
+from recurra.kernels.recording import VALUE_READERS, LightDispatchMode
 
+T = TypeVar("T")
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_MEASURES = (Tensor.__len__, Tensor.numel, Tensor.nelement, torch.numel, Tensor.stride, Tensor.requires_grad.__get__)  # type: ignore[attr-defined]
+
+
+class _SealedShape(tuple):
+    """A shape that can be handed to PyTorch, but that Python cannot look into: a branch on it would be frozen."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unfusable("the shape of its arguments")
+
+    __getitem__ = __iter__ = __contains__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = numel = _refuse
+    __add__ = __radd__ = __hash__ = __repr__ = _refuse
+
+
+class _Blindfold(TorchFunctionMode):
+    """Refuses the ways of reading a tensor from Python that no operator would reveal."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in VALUE_READERS:
+            raise Unfusable("the values of its arguments in Python")
+        if function in _MEASURES or (function is Tensor.size and (len(args) > 1 or kwargs)):
+            raise Unfusable("the shape of its arguments")
+        args, kwargs = tree_map_only(
+            _SealedShape, lambda shape: torch.Size(tuple.__iter__(shape)), (args, kwargs or {})
+        )
+        result = function(*args, **kwargs)
+        return _SealedShape(result) if isinstance(result, torch.Size) else result
 
 
 class _Tracer(LightDispatchMode):
@@ -65,15 +94,32 @@ class _Tracer(LightDispatchMode):
         return result
 
 
-def _trace_at(shape: tuple[int, ...], function: Function, inputs: int) -> tuple[Program, Program]:
-    def sample() -> Tensor:
-        return torch.full(shape, 1 / shape[0], dtype=torch.float32, device="cpu")
+def _sample(shape: tuple[int, ...]) -> Tensor:
+    return torch.full(shape, 1 / shape[0], dtype=torch.float32, device="cpu")
 
-    arguments = [sample().requires_grad_() for _ in range(inputs)]
-    with _Tracer(shape, arguments) as tracer:
-        outputs = function([argument.clone() for argument in arguments])
-        forward = assemble(inputs, [tracer.value(output) for output in outputs])
-    incoming = [sample() for _ in outputs]
+
+def _run_forward(function: Function, arguments: Sequence[Tensor]) -> tuple[_Tracer, Sequence[Tensor], Program]:
+    with _Tracer(tuple(arguments[0].shape), arguments) as tracer:
+        copies = [argument.clone() for argument in arguments]
+        with _Blindfold():
+            outputs = function(copies)
+    return tracer, outputs, assemble(len(arguments), [tracer.value(output) for output in outputs])
+
+
+def trace_forward(function: Function, inputs: int) -> Program:
+    """The forward program alone, as it is without gradients."""
+
+    def run() -> Program:
+        with torch.no_grad():
+            return _run_forward(function, [_sample((3, 8)) for _ in range(inputs)])[2]
+
+    return _on_new_thread(run)
+
+
+def _trace_both(function: Function, inputs: int) -> tuple[Program, Program]:
+    arguments = [_sample((2, 4)).requires_grad_() for _ in range(inputs)]
+    tracer, outputs, forward = _run_forward(function, arguments)
+    incoming = [_sample(tracer.shape) for _ in outputs]
     for index, gradient in enumerate(incoming):
         tracer.bind(gradient, Value("input", inputs + index))
     live = [index for index, output in enumerate(outputs) if output.requires_grad]
@@ -92,14 +138,18 @@ def _trace_at(shape: tuple[int, ...], function: Function, inputs: int) -> tuple[
     return forward, assemble(inputs + len(outputs), values)
 
 
+def _on_new_thread(job: Callable[[], T]) -> T:
+    """A new thread is free of the caller's modes: no_grad, autocast, a default device, fake tensors."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(job).result()
+
+
 def trace(function: Function, inputs: int) -> tuple[Program, Program]:
     """Return the forward program, and the one from inputs and output gradients to input gradients.
 
     Raises `Unfusable`, naming the obstacle, if `function` is not pointwise.
     """
-    # A new thread is free of the caller's modes: no_grad, autocast, a default device, fake tensors.
-    with ThreadPoolExecutor(1) as thread:
-        first, second = thread.map(lambda shape: _trace_at(shape, function, inputs), [(2, 4), (3, 8)])
-    if first != second:
-        raise Unfusable("the shape of its arguments, or their values in Python")
-    return first
+    forward, backward = _on_new_thread(lambda: _trace_both(function, inputs))
+    if trace_forward(function, inputs) != forward:
+        raise Unfusable("something that differs from call to call, such as the shape or the gradient mode")
+    return forward, backward

@@ -1,10 +1,10 @@
 """Modules with parameters: cells, layers, blocks and networks."""
 
 from recurra.equations.cells import LSTMState, XLSTMState
-from recurra.nn.cells import GRUCell, LSTMCell, RNNCell, XLSTMCell
-from recurra.nn.conversion import from_torch
+from recurra.nn.cells import XLSTMCell
+from recurra.nn.classic import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, from_torch, to_torch
 from recurra.nn.language_model import LanguageModel
-from recurra.nn.layers import GRU, LSTM, RNN, Recurrent, sLSTM
+from recurra.nn.layers import Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
 from recurra.nn.padding import group_by_length, pad, pool
 from recurra.nn.parts import Dropout, Linear, Norm
@@ -39,5 +39,6 @@ __all__ = [
     "pool",
     "sLSTM",
     "select_rows",
+    "to_torch",
     "xLSTM",
 ]

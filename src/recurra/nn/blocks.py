@@ -9,7 +9,7 @@ from recurra.kernels.reference.sequences import reverse, reverse_resets
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
 from recurra.nn.mixers import LargeMixer, mLSTMMixer, sLSTMMixer
-from recurra.nn.parts import Dropout, Norm, normal_linear
+from recurra.nn.parts import Dropout, Norm, NormalLinear
 from recurra.ops.layers import pointwise
 
 
@@ -24,8 +24,8 @@ class FeedForward(nn.Module):
     def __init__(self, design: Architecture) -> None:
         super().__init__()
         dim, width, bias = design.dim, design.ffn_dim, design.ffn_bias
-        self.up_gate, self.up = (normal_linear(dim, width, bias, design.small_deviation) for _ in range(2))
-        self.down = normal_linear(width, dim, bias, design.deep_deviation)
+        self.up_gate, self.up = (NormalLinear(dim, width, bias, design.small_deviation) for _ in range(2))
+        self.down = NormalLinear(width, dim, bias, design.deep_deviation)
         self._gated = trace_map(gating.gated, 2, constants=(design.activation,))
 
     def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from recurra.equations import Cell, cells
 from recurra.errors import InputError
 from recurra.kernels.traced import Traced
-from recurra.nn.cells import GRUCell, LSTMCell, RNNCell, XLSTMCell
+from recurra.nn.cells import XLSTMCell
+from recurra.nn.classic import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from recurra.nn.language_model import LanguageModel
-from recurra.nn.layers import GRU, LSTM, RNN, Recurrent, sLSTM
+from recurra.nn.layers import Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
 from recurra.nn.xlstm import xLSTM
 
@@ -156,7 +157,7 @@ def _is_own_method(module: nn.Module, name: str) -> bool:
 
 
 def _describe(module: Any) -> tuple[str, dict[str, Any]]:
-    if type(module) not in _CLASSES:  # A subclass may compute something else.
+    if KINDS.get(type(module).__name__) is not type(module):  # A subclass may compute something else.
         raise InputError(
             f"cannot save a {type(module).__module__}.{type(module).__name__}: recurra saves its own cells, layers, "
             "networks, language models and forecasters. For any other module, save its state_dict"
@@ -202,8 +203,6 @@ class WithoutWeights(TorchFunctionMode):
         kwargs, name = kwargs or {}, function.__name__
         if function in (torch.empty, torch.zeros, torch.ones):
             return torch.empty(*args, **kwargs | {"device": "meta"})
-        if function is torch.randn:
-            return torch.zeros(*args, **kwargs)
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
             return args[0] if args else kwargs["tensor"]
         return function(*args, **kwargs)

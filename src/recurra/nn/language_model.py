@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from recurra.equations import gating
 from recurra.kernels.reference.sequences import fill_padding
 from recurra.kernels.traced import trace_map
-from recurra.nn.parts import Dropout, normal_linear
+from recurra.nn.parts import Dropout, NormalEmbedding, NormalLinear
 from recurra.nn.xlstm import xLSTM
 from recurra.ops.checks import Lengths, check_lengths, check_resets, check_sizes, describe
 from recurra.ops.layers import pointwise
@@ -53,15 +53,19 @@ class LanguageModel(nn.Module):
         self.vocab_size = vocab_size
         self.config = {"vocab_size": vocab_size, "tie_weights": tie_weights, "logit_cap": logit_cap, "dropout": dropout}
         small = (2 / (5 * backbone.output_size)) ** 0.5
-        self.embedding = nn.Embedding(vocab_size, backbone.input_size)
+        # A plain layer has no norm at its input, and wants it at unit scale.
+        deviation = small if tie_weights or isinstance(backbone, xLSTM) else 1.0
+        self.embedding = NormalEmbedding(vocab_size, backbone.input_size, deviation)
         self.backbone = backbone
-        self.head = normal_linear(backbone.output_size, vocab_size, False, small)
+        self.head = NormalLinear(backbone.output_size, vocab_size, False, small)
         self.dropout = Dropout(dropout)
         self._capped = trace_map(gating.soft_cap, 1, constants=(logit_cap,)) if logit_cap else None
-        if tie_weights:
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Tie the weights, which `to_empty` unties. The parts draw their own."""
+        if self.config["tie_weights"]:
             self.embedding.weight = self.head.weight
-        elif isinstance(backbone, xLSTM):  # A plain layer has no norm at its input, and wants it at unit scale.
-            nn.init.normal_(self.embedding.weight, std=small)
 
     def forward(
         self, ids: Tensor, state: Any = None, *, lengths: Lengths = None, resets: Tensor | None = None

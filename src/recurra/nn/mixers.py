@@ -11,7 +11,7 @@ from recurra.equations import gating
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
 from recurra.nn.mlstm import run_heads
-from recurra.nn.parts import BlockLinear, CausalConv, Linear, Norm, for_gate, forget_bias, is_plain, normal_linear
+from recurra.nn.parts import BlockLinear, CausalConv, GateMap, Norm, NormalLinear, for_gate, is_plain
 from recurra.ops.checks import describe
 from recurra.ops.layers import pointwise, query_key_value
 
@@ -33,14 +33,6 @@ def _no_history(x: Tensor) -> Tensor:
     return x.new_zeros(x.shape[0], 0, x.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _gate_map(input_size: int, input_bias: Tensor, forget_gate: str) -> Linear:
-    """The map to each head's input gate, then to each head's forget gate."""
-    gates = normal_linear(input_size, 2 * len(input_bias), True, 0.0)
-    halves = gates.bias.data.view(2, -1)
-    halves[0], halves[1] = input_bias, forget_bias(len(input_bias), forget_gate)
-    return gates
-
-
 class mLSTMMixer(nn.Module):
     """The paper's mLSTM block: project up, convolve, remember, gate, project down."""
 
@@ -48,15 +40,18 @@ class mLSTMMixer(nn.Module):
         super().__init__()
         inner, size, small = design.inner_dim, design.qkv_block_size, design.small_deviation
         self.forget_gate = design.forget_gate
-        self.up, self.up_gate = (normal_linear(design.dim, inner, design.bias, small) for _ in range(2))
+        self.up, self.up_gate = (NormalLinear(design.dim, inner, design.bias, small) for _ in range(2))
         self.conv = CausalConv(inner, design.conv_width) if design.conv_width else None
         self.q, self.k, self.v = (BlockLinear(inner // size, size, size, design.bias, small) for _ in range(3))
-        self.gates = _gate_map(3 * inner, 0.1 * torch.randn(design.num_heads), design.forget_gate)
+        self.gates = GateMap(3 * inner, design.num_heads, design.forget_gate, input_bias=(0.0, 0.1))
         self.head_norm = Norm(inner, groups=design.num_heads, eps=design.norm_eps)
         self.skip = nn.Parameter(torch.ones(inner))
-        self.down = normal_linear(inner, design.dim, design.bias, design.deep_deviation)
+        self.down = NormalLinear(inner, design.dim, design.bias, design.deep_deviation)
         self._silu = trace_map(gating.activated, 1, constants=("silu",))
         self._gated = trace_map(gating.gated_with_skip, 3, unit_params=1)
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.skip)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         memory, history = _unpack(state)
@@ -72,11 +67,11 @@ class mLSTMMixer(nn.Module):
 
     def _project(self, convolved: Tensor, u: Tensor) -> Sequence[Tensor]:
         """Queries, keys, values, and the gates that read them. One kernel forms all four, if the maps are plain."""
-        if self.q.bias is None and all(map(is_plain, (self.q, self.k, self.v, self.gates))):
-            maps = self.q.weight, self.k.weight, self.v.weight
-            return query_key_value(convolved, u, maps, self.gates.weight, self.gates.bias)
-        qkv = self.q(convolved), self.k(convolved), self.v(u)
-        return *qkv, self.gates(torch.cat(qkv, -1))
+        q, k, v, gates = parts = self.q, self.k, self.v, self.gates
+        if all(map(is_plain, parts)) and q.bias is k.bias is v.bias is None and (query := q.weight).shape[1:] == (4, 4):
+            return query_key_value(convolved, u, (query, k.weight, v.weight), gates.weight, gates.bias)
+        qkv = q(convolved), k(convolved), v(u)
+        return *qkv, gates(torch.cat(qkv, -1))
 
 
 class LargeMixer(nn.Module):
@@ -86,11 +81,11 @@ class LargeMixer(nn.Module):
         super().__init__()
         dim, inner, bias, small = design.dim, design.inner_dim, design.bias, design.small_deviation
         self.forget_gate = design.forget_gate
-        self.q, self.k = (normal_linear(dim, design.key_dim, bias, small) for _ in range(2))
-        self.v, self.output_gate = (normal_linear(dim, inner, bias, small) for _ in range(2))
-        self.gates = _gate_map(dim, torch.full((design.num_heads,), -10.0), design.forget_gate)
+        self.q, self.k = (NormalLinear(dim, design.key_dim or inner, bias, small) for _ in range(2))
+        self.v, self.output_gate = (NormalLinear(dim, inner, bias, small) for _ in range(2))
+        self.gates = GateMap(dim, design.num_heads, design.forget_gate, input_bias=(-10.0, 0.0))
         self.head_norm = Norm(inner, groups=design.num_heads, bias=bias, eps=design.norm_eps)
-        self.down = normal_linear(inner, dim, bias, design.deep_deviation)
+        self.down = NormalLinear(inner, dim, bias, design.deep_deviation)
         self._capped = trace_map(gating.soft_cap, 1, constants=(design.gate_cap,)) if design.gate_cap else None
         self._gated = trace_map(gating.gated, 2, constants=("sigmoid",))
 
@@ -109,25 +104,26 @@ class sLSTMMixer(nn.Module):
         heads, width = design.slstm_heads, design.dim // design.slstm_heads
         self.forget_gate, self.gradient_clip = design.forget_gate, design.gradient_clip
         self.conv = CausalConv(design.dim, design.slstm_conv_width) if design.slstm_conv_width else None
-        self.if_gates, self.zo_gates = (
-            BlockLinear(heads, width, 2 * width, True, design.small_deviation) for _ in range(2)
-        )
-        self.recurrent = nn.Parameter(torch.zeros(heads, width, 4, width))
-        self.head_norm = Norm(design.dim, groups=heads, eps=design.norm_eps)
         # Each head spans long and short memories; deeper blocks have more of the long ones.
         power = 0.3 + 1.3 * index / max(design.num_blocks - 1, 1)
-        bias = for_gate(5 - 12 * torch.linspace(0, 1, width) ** power, design.forget_gate)
-        self.if_gates.bias.data.view(heads, 2, width)[:, 1] = bias  # type: ignore[union-attr]
+        forget = for_gate(5 - 12 * torch.linspace(0, 1, width, device="cpu") ** power, design.forget_gate).tolist()
+        self.if_gates = BlockLinear(heads, width, 2 * width, True, design.small_deviation, [0.0] * width + forget)
+        self.zo_gates = BlockLinear(heads, width, 2 * width, True, design.small_deviation)
+        self.recurrent = nn.Parameter(torch.zeros(heads, width, 4, width))
+        self.head_norm = Norm(design.dim, groups=heads, eps=design.norm_eps)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.recurrent)
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         memory, history = _unpack(state)
         convolved, history = (x, _no_history(x)) if self.conv is None else self.conv(x, history, lengths, resets)
-        pairs = (self.recurrent.shape[0], 2, self.recurrent.shape[1])
-        halves = self.if_gates(convolved), self.zo_gates(x)
-        terms = torch.cat([torch.unflatten(half, -1, pairs) for half in halves], -2)
+        recurrent = self.recurrent
+        pairs = (*x.shape[:2], recurrent.shape[0], 2, recurrent.shape[1])
+        terms = torch.cat([self.if_gates(convolved).view(pairs), self.zo_gates(x).view(pairs)], -2)
         h, memory = ops.slstm(
             terms,
-            self.recurrent,
+            recurrent,
             memory,
             forget_gate=self.forget_gate,
             lengths=lengths,

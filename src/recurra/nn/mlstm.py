@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from recurra import ops
 from recurra.equations import gating
+from recurra.kernels.arguments import Axes
 from recurra.kernels.reference.sequences import reverse, reverse_resets
 from recurra.kernels.traced import trace_map
-from recurra.nn.parts import Linear, forget_bias
-from recurra.nn.stack import Stack
-from recurra.ops.checks import check_choice, check_dtype, check_heads, check_sizes
+from recurra.nn.parts import GateMap, Linear
+from recurra.nn.stack import Stack, layer_by_layer
+from recurra.ops.checks import check_choice, check_dtype, check_heads, check_shape, check_sizes, check_state
 from recurra.ops.layers import pointwise
 from recurra.ops.recurrences import FORGET_GATES
+from recurra.ops.stack import run_directions
 
 
 class mLSTMLayerState(NamedTuple):
@@ -37,7 +40,8 @@ def run_heads(
 ) -> tuple[Tensor, ops.mLSTMState]:
     """`ops.mlstm` with the heads side by side in the last axis. `gates` holds the input, then the forget gates."""
     i, f = gates.chunk(2, -1)
-    q, k, v = (torch.unflatten(x, -1, (i.shape[-1], x.shape[-1] // i.shape[-1])) for x in (q, k, v))
+    batch, steps, heads = i.shape
+    q, k, v = [x.view(batch, steps, heads, x.shape[2] // heads) for x in (q, k, v)]
     h, final = ops.mlstm(q, k, v, i, f, state, forget_gate=forget_gate, lengths=lengths, resets=resets)
     return h.flatten(2), final
 
@@ -48,11 +52,9 @@ class _Direction(nn.Module):
         self.forget_gate = layer.forget_gate
         self.q, self.k = (Linear(input_size, layer.key_size, layer.bias, **factory) for _ in range(2))
         self.v, self.output_gate = (Linear(input_size, layer.hidden_size, layer.bias, **factory) for _ in range(2))
-        self.gates = Linear(input_size, 2 * layer.num_heads, layer.bias, **factory)
+        self.gates = GateMap(input_size, layer.num_heads, layer.forget_gate, layer.bias, **factory)
         self.projection = Linear(layer.hidden_size, layer.proj_size, False, **factory) if layer.proj_size else None
         self._gated = trace_map(gating.gated, 2, constants=("sigmoid",))
-        if layer.bias:
-            self.gates.bias.data[layer.num_heads :] = forget_bias(layer.num_heads, layer.forget_gate)
 
     def forward(
         self, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None
@@ -87,7 +89,7 @@ class mLSTM(Stack):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         num_heads: int = 1,
@@ -100,19 +102,29 @@ class mLSTM(Stack):
         check_sizes(key_size=self.key_size)
         check_heads("hidden_size", hidden_size, num_heads)
         check_heads("key_size", self.key_size, num_heads)
-        self.layers = nn.ModuleList(_Direction(size, self, device=device, dtype=dtype) for size in self._input_sizes())
+        sizes = [
+            size for size in [input_size] + [self.output_size] * (num_layers - 1) for _ in range(1 + bidirectional)
+        ]
+        self.layers = nn.ModuleList(_Direction(size, self, device=device, dtype=dtype) for size in sizes)
 
     def _options(self) -> list[str]:
         return [*super()._options(), "num_heads", "forget_gate", "key_size"]
 
-    def _state_shapes(self) -> list[tuple[int, ...]]:
+    def _run(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> Sequence[Tensor]:
+        axes, directions = Axes.of(self.batch_first, x.ndim), 2 if self.bidirectional else 1
+        check_shape("the input", x, (*axes.names, self.input_size))
         memory = (self.num_heads, self.key_size // self.num_heads, self.hidden_size // self.num_heads)
-        return [memory, memory[:2], memory[:1]]
+        shapes = [axes.state_shape(len(self.layers), x.shape, memory[:rank]) for rank in (3, 2, 1)]
+        resets = axes.sequence(resets)
 
-    def _run(
-        self, index: int, x: Tensor, state: Sequence[Tensor], lengths: Tensor | None, resets: Tensor | None
-    ) -> Sequence[Tensor]:
-        if index % self.directions == 0:
-            return self.layers[index](x.contiguous(), state, lengths, resets)
-        y, *final = self.layers[index](reverse(x, lengths), state, lengths, reverse_resets(resets, lengths))
-        return reverse(y, lengths), *final
+        def direction(index: int, x: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+            if index % directions == 0:
+                return self.layers[index](x.contiguous(), state, lengths, resets)
+            y, *final = self.layers[index](reverse(x, lengths), state, lengths, reverse_resets(resets, lengths))
+            return reverse(y, lengths), *final
+
+        def run_one(number: int, x: Tensor, part: Sequence[Tensor]) -> Sequence[Tensor]:
+            numbers = range(number * directions, (number + 1) * directions)
+            return run_directions(direction, axes, numbers, directions, x, part)
+
+        return layer_by_layer(self, run_one, x, check_state(state, self.State._fields, shapes))

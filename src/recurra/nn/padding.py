@@ -8,11 +8,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from recurra.kernels.reference.sequences import choose, fill_padding
+from recurra.nn.stack import TIME_FIRST
 from recurra.ops.checks import Lengths, as_tensor, check_choice, check_lengths, check_shape, check_sizes
 
 
-def pad(sequences: Iterable[Any], value: float = 0) -> tuple[Tensor, Tensor]:
-    """Stack tensors, arrays or lists of shapes (T, ...) into a right-padded batch (B, T, ...) and its lengths (B,)."""
+def pad(sequences: Iterable[Any], value: float = 0, *, batch_first: bool = True) -> tuple[Tensor, Tensor]:
+    """Stack tensors, arrays or lists of shapes (T, ...) into a right-padded batch (B, T, ...) and its lengths (B,).
+
+    Args:
+        batch_first: False gives (T, B, ...), which is what a layer takes by default.
+    """
     rows = [as_tensor(row) for row in sequences]
     if not rows:
         raise ValueError("pad needs at least one sequence")
@@ -25,12 +30,19 @@ def pad(sequences: Iterable[Any], value: float = 0) -> tuple[Tensor, Tensor]:
     for other in {row.dtype for row in rows if len(row)}:
         dtype = torch.promote_types(dtype, other)
     rows = [(row if len(row) else first[:0]).to(dtype) for row in rows]
-    return pad_sequence(rows, batch_first=True, padding_value=value), torch.tensor([len(row) for row in rows])
+    return pad_sequence(rows, batch_first=batch_first, padding_value=value), torch.tensor([len(row) for row in rows])
 
 
-def pool(y: Tensor, lengths: Lengths = None, mode: str = "mean") -> Tensor:
-    """The "mean", "max" or "last" of each row's real steps: (B, T, D) to (B, D). A row of no steps gives zeros."""
+def pool(y: Tensor, lengths: Lengths = None, mode: str = "mean", *, batch_first: bool | None = None) -> Tensor:
+    """The "mean", "max" or "last" of each row's real steps: (B, T, D) to (B, D). A row of no steps gives zeros.
+
+    Args:
+        batch_first: False takes (T, B, D). If it is not given, the output of a time-first layer is refused.
+    """
     check_shape("y", y, ("B", "T", "D"))
+    if batch_first is None and getattr(y, TIME_FIRST, False):
+        raise ValueError("y comes from a layer that is time first; pass batch_first=False")
+    y = y.transpose(0, 1) if batch_first is False else y
     check_choice("mode", mode, ("mean", "max", "last"))
     padded = check_lengths(lengths, y)
     counts = torch.full((len(y),), y.shape[1], device=y.device) if padded is None else padded

@@ -1,10 +1,18 @@
-"""The small modules that blocks are made of."""
+"""The small modules that blocks are made of.
+
+Each draws its own weights in `reset_parameters`, and no module draws another's. So a model that was built on the meta
+device can be initialised part by part, in any order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from recurra.ops import layers as ops
-from recurra.ops.operation import needs_plain_pytorch
+from recurra.ops.modes import needs_plain_pytorch
 
 
 class Linear(nn.Linear):
@@ -14,13 +22,58 @@ class Linear(nn.Linear):
         return ops.linear(input, self.weight, self.bias, lengths=lengths)
 
 
-def normal_linear(input_size: int, output_size: int, bias: bool, deviation: float) -> Linear:
-    """A linear map with normal weights and a zero bias."""
-    layer = Linear(input_size, output_size, bias)
-    nn.init.normal_(layer.weight, std=deviation)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+class NormalLinear(Linear):
+    """A linear map that starts with normal weights and a zero bias."""
+
+    def __init__(self, input_size: int, output_size: int, bias: bool, deviation: float) -> None:
+        self._deviation = deviation
+        super().__init__(input_size, output_size, bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self._deviation)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class GateMap(Linear):
+    """The map to each mLSTM head's input gate, then to each head's forget gate.
+
+    Given the mean and deviation of the `input_bias`, the weights start at 0, as in the published blocks.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        heads: int,
+        forget_gate: str,
+        bias: bool = True,
+        input_bias: tuple[float, float] | None = None,
+        **factory: Any,
+    ) -> None:
+        self._forget_gate, self._input_bias = forget_gate, input_bias
+        super().__init__(input_size, 2 * heads, bias, **factory)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        heads = self.out_features // 2
+        if self._input_bias is None:
+            super().reset_parameters()
+        else:
+            nn.init.zeros_(self.weight)
+            nn.init.normal_(self.bias[:heads], *self._input_bias)
+        if self.bias is not None:
+            self.bias[heads:] = forget_bias(heads, self._forget_gate)
+
+
+class NormalEmbedding(nn.Embedding):
+    """An embedding that starts at a chosen scale."""
+
+    def __init__(self, count: int, width: int, deviation: float) -> None:
+        self._deviation = deviation
+        super().__init__(count, width)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self._deviation)
 
 
 class Dropout(nn.Dropout):
@@ -30,7 +83,7 @@ class Dropout(nn.Dropout):
         if not (self.training and self.p):
             return input
         dropped = round(self.p * 2**16)
-        if not input.is_cpu or not 0 < dropped < 2**16 or torch.compiler.is_compiling() or needs_plain_pytorch(False):
+        if not input.is_cpu or not 0 < dropped < 2**16 or torch.compiler.is_compiling() or needs_plain_pytorch():
             return super().forward(input)
         bits = input.new_empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
         draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
@@ -39,12 +92,28 @@ class Dropout(nn.Dropout):
 
 
 class BlockLinear(nn.Module):
-    """A block-diagonal linear map; `weight` is (blocks, out, in)."""
+    """A block-diagonal linear map; `weight` is (blocks, out, in). Each block's bias starts at `first_bias`, or 0."""
 
-    def __init__(self, blocks: int, input_size: int, output_size: int, bias: bool, deviation: float) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        input_size: int,
+        output_size: int,
+        bias: bool,
+        deviation: float,
+        first_bias: Sequence[float] = (0.0,),
+    ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(blocks, output_size, input_size).normal_(std=deviation))
-        self.bias = nn.Parameter(torch.zeros(blocks * output_size)) if bias else None
+        self._deviation, self._first_bias = deviation, first_bias
+        self.weight = nn.Parameter(torch.empty(blocks, output_size, input_size))
+        self.bias = nn.Parameter(torch.empty(blocks * output_size)) if bias else None
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self._deviation)
+        if self.bias is not None:
+            self.bias.view(len(self.weight), -1).copy_(torch.tensor(self._first_bias, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.block_linear(x, self.weight, self.bias)
@@ -58,8 +127,14 @@ class Norm(nn.Module):
         if groups < 1 or dim % groups:
             raise ValueError(f"dim must be a multiple of groups, got {dim} and {groups}")
         self.groups, self.centre, self.eps = groups, centre, eps
-        self.weight = nn.Parameter(torch.ones(dim))
-        self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
+        self.weight = nn.Parameter(torch.empty(dim))
+        self.bias = nn.Parameter(torch.empty(dim)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.norm(x, self.weight, self.bias, self.groups, self.centre, self.eps)
@@ -70,20 +145,39 @@ class CausalConv(nn.Module):
 
     def __init__(self, dim: int, width: int) -> None:
         super().__init__()
-        bound = width**-0.5
-        self.weight = nn.Parameter(torch.empty(dim, width).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound))
+        self.weight, self.bias = nn.Parameter(torch.empty(dim, width)), nn.Parameter(torch.empty(dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        for weight in (self.weight, self.bias):
+            nn.init.uniform_(weight, -bound, bound)
 
     def forward(
         self, x: Tensor, history: Tensor | None, lengths: Tensor | None, resets: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Sequence[Tensor]:
         return ops.causal_conv(x, self.weight, self.bias, history, lengths, resets)
 
 
+_LINEAR_FORWARDS = (Linear.forward, BlockLinear.forward)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling a module runs more than its class's `forward`: a hook, or a `forward` of its own."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
 def is_plain(module: nn.Module) -> bool:
-    """Whether a linear map is one of ours with no hooks, so that reading its weights stands for calling it."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return type(module) in (Linear, BlockLinear) and not hooked
+    """Whether a linear map is one of ours and untouched, so that reading its weights stands for calling it."""
+    return type(module).forward in _LINEAR_FORWARDS and not is_intercepted(module)
 
 
 def forget_bias(count: int, forget_gate: str) -> Tensor:

@@ -1,176 +1,179 @@
 """Streaming inference."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recurra.kernels.reference.sequences import without_autocast
-from recurra.nn.cells import StepModule
-from recurra.nn.language_model import LanguageModel, refuse_bidirectional
-from recurra.nn.layers import Recurrent
-from recurra.nn.parts import Linear
-from recurra.nn.stack import Stack, cast
-from recurra.nn.state import map_rows, map_state, row_index, state_tensors
+from recurra.nn.classic.drop_in import DropIn
+from recurra.nn.language_model import refuse_bidirectional
+from recurra.nn.snapshots import Snapshot, copy_for_inference, declared_example, plain_inference, shared_snapshot
+from recurra.nn.state import map_state, row_index, state_tensors
+from recurra.nn.streaming import declares_its_call, recurrent_parts
 from recurra.ops.checks import Lengths, check_sizes, describe
-from recurra.ops.replay import replayed
-
-_PLAIN_PARTS = (nn.Embedding, nn.Identity, nn.ModuleList)
-
-
-def _widen(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return output.float()
+from recurra.ops.replay import in_place
 
 
 class Stepper:
-    """Runs a cell, layer, network or language model one step at a time, as in evaluation mode and without gradients.
+    """Runs a module one step at a time, as in evaluation mode and without gradients.
 
-    It records the kernel calls of one step and replays them, which leaves out nearly all of Python's overhead. A module
-    with hooks, with parts from outside recurra or with a cell that is not fused is simply called. One stepper serves
-    one thread at a time; `copy.copy` gives another that continues from the same state.
+    The module is a cell, layer, network or language model, or one of your own that holds some. On a CPU the whole step
+    becomes one plan, which leaves out nearly all of Python's overhead. A module that cannot be planned, for instance
+    because it has hooks or branches on its input, is simply called. One stepper serves one thread at a time;
+    `copy.copy` gives another that continues from the same state.
 
     Args:
-        module: What to run. The stepper keeps a snapshot of its weights; `refresh` takes a new one.
+        module: What to run. The stepper keeps a snapshot of it; `refresh` takes a new one.
         batch_size: How many rows each step has.
-        share_weights: Use the module's own weights and spare the snapshot's memory. Call `refresh` if they change.
+        share_weights: Read the module's own weights at each step, and spare the snapshot's memory.
     """
 
     def __init__(self, module: nn.Module, batch_size: int = 1, *, share_weights: bool = False) -> None:
         check_sizes(batch_size=batch_size)
         refuse_bidirectional(module, "a Stepper")
-        if not hasattr(module, "input_size") and not isinstance(module, LanguageModel):
+        for part in module.modules():
+            if isinstance(part, (nn.RNNBase, nn.RNNCellBase)) and not isinstance(part, DropIn):
+                raise TypeError(f"convert torch.nn's {type(part).__name__} with recurra.from_torch first")
+        self._declared = declares_its_call(module)
+        if not (self._declared or recurrent_parts(module)):
             raise TypeError(f"a Stepper needs a cell, layer, network or language model, got {describe(module)}")
-        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-            raise TypeError(f"convert torch.nn's {type(module).__name__} with recurra.from_torch first")
         self.module, self.batch_size, self._share_weights = module, batch_size, share_weights
-        self._state: Any = None
+        self._snapshot: Any = None  # For a user's own module, made when the first input shows its shape.
+        self._assigned: Any = None
         self.refresh()
 
     def refresh(self) -> None:
-        """Read the module's weights again. The state stays."""
-        with torch.inference_mode(False), torch.no_grad():
-            self._snapshot = self._take_snapshot().requires_grad_(False)
-        self._dtype, self._tokens = next(self.module.parameters()).dtype, isinstance(self.module, LanguageModel)
-        self._record()
+        """Read the module again. The state stays."""
+        if self._declared and self._share_weights:
+            self._use(shared_snapshot(self.module, self.batch_size))
+            return
+        self._copy = copy_for_inference(self.module, self._share_weights)
+        if self._declared:
+            self._prepare(declared_example(self.module, self.batch_size))
+        elif self._snapshot:
+            weight, example = next(self._copy.parameters()), self._snapshot.example
+            self._prepare(example.to(weight) if example.is_floating_point() else example.to(weight.device))
 
-    def _record(self) -> None:
-        """Make new buffers that hold the same state, and the step that works on them."""
-        weight = next(self._snapshot.parameters())
-        with torch.inference_mode(False), torch.no_grad(), without_autocast(weight):
-            if self._tokens:
-                self._input = weight.new_zeros(self.batch_size, dtype=torch.int64)
-            else:
-                self._input = weight.new_zeros(self.batch_size, self.module.input_size, dtype=self._compute_dtype)
-            self._shape, self._initial = self._input.shape, self._initial_state()
-            previous, self._state = self._state, map_state(torch.clone, self._initial)
-            self._step = replayed(self._advance, self._input, state_tensors(self._state), self._is_recordable())
-            self.state = previous
+    def _prepare(self, example: Tensor) -> None:
+        example = example if example.is_floating_point() else example.long()
+        self._use(Snapshot(self._copy, example.detach(), self._share_weights))
+
+    def _use(self, snapshot: Snapshot) -> None:
+        """Carry on from the same state, with new buffers."""
+        state, recorded = self._structured() if self._snapshot else self._assigned, snapshot.recorded
+
+        def buffer(like: Tensor) -> Tensor:
+            return like.new_empty(like.shape, dtype=torch.float32 if recorded and like.is_floating_point() else None)
+
+        with torch.inference_mode(False):
+            self._input, self._fields = buffer(snapshot.example), [*map(buffer, state_tensors(snapshot.initial))]
+        self._snapshot, self._copy, self._recorded, self._assigned = snapshot, snapshot.stream.module, recorded, None
+        self._batch_axes: Sequence[int | None] | None = None
+        self._call = in_place(snapshot.advance, self._input, self._fields, snapshot.repeats)
+        self.state = state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_step"}  # It points at these buffers.
+        # The state goes as a copy, since sending a tensor to another process makes the two share it.
+        kept = {name: vars(self)[name] for name in ("module", "batch_size", "_share_weights", "_declared", "_copy")}
+        return kept | {"_assigned": self.state, "example": self._snapshot and self._snapshot.example}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._record()
-
-    def _is_recordable(self) -> bool:
-        return all(
-            (type(part).__module__.startswith("recurra.nn.") or type(part) in _PLAIN_PARTS)
-            and not (part._forward_hooks or part._forward_pre_hooks)
-            and not (isinstance(part, Recurrent) and not part._traced.fusable)  # It may branch, or draw random numbers.
-            for part in self.module.modules()
-        )
-
-    def _take_snapshot(self) -> Any:
-        weights = list(self.module.parameters())
-        shared: dict[int, Any] = {id(weight): nn.Parameter(weight.data) for weight in weights if self._share_weights}
-        if tokenizer := getattr(self.module, "tokenizer", None):
-            shared[id(tokenizer)] = tokenizer
-        snapshot = copy.deepcopy(self.module, shared).eval()
-        self._compute_dtype = weights[0].dtype
-        if weights[0].is_cpu and weights[0].dtype == torch.bfloat16 and self._is_recordable():
-            # A step is bound by reading the big matrices, so they stay narrow; all else is faster in float32.
-            self._compute_dtype = torch.float32
-            for layer in snapshot.modules():
-                if isinstance(layer, Stack):
-                    layer.float()
-            for part in snapshot.modules():
-                if isinstance(part, nn.Embedding):
-                    part.register_forward_hook(_widen)
-                for name, weight in list(part.named_parameters(recurse=False)):
-                    if not (isinstance(part, nn.Embedding | Linear) and name == "weight"):
-                        setattr(part, name, nn.Parameter(weight.float()))
-        return snapshot
-
-    def _initial_state(self) -> Any:
-        if isinstance(self._snapshot, StepModule):
-            return map_state(torch.zeros_like, self._snapshot(self._input))
-        return self._run(self._input[:, None], None, lengths=[0] * self.batch_size)[1]
-
-    def _run(self, x: Tensor, state: Any, **padding: Any) -> tuple[Tensor, Any]:
-        """The snapshot's call on batch-first `x`."""
-        if self._snapshot.batch_first:
-            return self._snapshot(x, state, **padding)
-        y, state = self._snapshot(x.transpose(0, 1), state, **padding)
-        return y.transpose(0, 1), state
-
-    def _advance(self) -> tuple[Tensor, list[Tensor]]:
-        if isinstance(self._snapshot, StepModule):
-            fields = state_tensors(self._snapshot(self._input, self._state))
-            return cast(fields[0], self._dtype), fields
-        y, state = self._run(self._input[:, None], self._state)
-        return cast(y[:, 0], self._dtype), state_tensors(state)
+        example = attributes.pop("example")
+        vars(self).update(attributes, _snapshot=None, _copy=copy_for_inference(attributes["_copy"], True))
+        if example is not None:
+            self._prepare(example)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Map one step's input, (B, I) or token ids (B,), to its output (B, width)."""
-        if not isinstance(x, Tensor) or x.shape != self._shape or x.is_floating_point() == self._tokens:
-            kind = "an integer" if self._tokens else "a floating-point"
-            raise ValueError(f"a step takes {kind} tensor of shape {tuple(self._shape)}, got {describe(x)}")
-        self._input.copy_(x.detach() if x.requires_grad else x)
-        try:
-            return self._step()
-        except IndexError:  # From the embedding, before the state has changed.
-            raise ValueError(f"ids must be between 0 and {self._snapshot.vocab_size - 1}, got {x.tolist()}") from None
+        if self._snapshot is None:
+            self._prepare(self._checked_rows(x, 0, "a step"))
+        recorded = self._recorded
+        if recorded is not None and not recorded.is_current():
+            self._renew()
+            return self(x)
+        if recorded is not None and recorded.takes(x):
+            return recorded(x, self._fields)
+        buffer = self._input
+        if not isinstance(x, Tensor) or x.shape != buffer.shape or x.is_floating_point() != buffer.is_floating_point():
+            kind = "a floating-point" if buffer.is_floating_point() else "an integer"
+            raise ValueError(f"a step takes {kind} tensor of shape {tuple(buffer.shape)}, got {describe(x)}")
+        buffer.copy_(x.detach())
+        return self._call() if recorded is None else recorded(buffer, self._fields)
+
+    def _renew(self) -> None:
+        """Shared weights have been converted or moved, or a cell has changed."""
+        self.refresh() if self._share_weights else self._prepare(self._snapshot.example)
+
+    def _checked_rows(self, x: Tensor, axis: int, user: str) -> Tensor:
+        if not isinstance(x, Tensor) or x.ndim <= axis or x.shape[axis] != self.batch_size:
+            raise ValueError(f"{user} takes a tensor of {self.batch_size} rows, got {describe(x)}")
+        return x
 
     @torch.no_grad()
     def prefill(self, x: Tensor, lengths: Lengths = None) -> Tensor:
         """Take many steps and return their outputs. `x` is laid out as the module takes it; (B, T, I) for a cell."""
-        batch_first = getattr(self._snapshot, "batch_first", True)
-        if not isinstance(x, Tensor) or x.ndim != len(self._shape) + 1 or x.shape[not batch_first] != self.batch_size:
-            axes = f"{self.batch_size}, T" if batch_first else f"T, {self.batch_size}"
-            raise ValueError(
-                f"prefill takes a tensor of shape ({axes}{'' if self._tokens else ', I'}), got {describe(x)}"
-            )
-        if isinstance(self._snapshot, StepModule):
-            if lengths is not None:
-                raise ValueError("a cell takes no lengths; use the layer of the same name")
+        if self._snapshot is None:
+            if not isinstance(x, Tensor) or x.ndim < 2:
+                raise ValueError(f"prefill takes a tensor with a batch axis and a time axis, got {describe(x)}")
+            self._prepare(x.new_zeros(self.batch_size, *x.shape[2:]))
+        if self._recorded is not None and not self._recorded.is_current():
+            self._renew()
+        stream, example = self._snapshot.stream, self._snapshot.example
+        time_first = stream.time_axis == 0
+        if not isinstance(x, Tensor) or x.ndim != example.ndim + 1 or x.shape[time_first] != self.batch_size:
+            axes = f"T, {self.batch_size}" if time_first else f"{self.batch_size}, T"
+            raise ValueError(f"prefill takes a tensor of shape ({axes}{', I' * (example.ndim - 1)}), got {describe(x)}")
+        if lengths is not None and (stream.time_axis is None or not self._declared):
+            raise ValueError("only a layer, a network or a language model takes lengths")
+        if stream.time_axis is None:
             return torch.stack([self(step) for step in x.unbind(1)], 1)
-        x = x.to(self._input.device, None if self._tokens else self._input.dtype)
-        y, self.state = self._snapshot(x, self._state, lengths=lengths)
-        return cast(y, self._dtype)
+        x = x.to(example) if example.is_floating_point() else x.to(example.device)
+        y, self.state = stream.call(x, self._snapshot.state_from(self._fields), lengths)
+        return y
+
+    def _structured(self) -> Any:
+        fields = iter(self._fields)
+        return map_state(lambda _: next(fields), self._snapshot.initial)
 
     @property
     def state(self) -> Any:
         """A copy of the current state, as the module would return it. Assign a state, or None, to continue from it."""
-        return map_state(torch.clone, self._state)
+        return map_state(torch.clone, self._structured() if self._snapshot else self._assigned)
 
     @state.setter
     def state(self, state: Any) -> None:
-        held, given = state_tensors(self._state), state_tensors(self._initial if state is None else state)
-        expected, found = ([tuple(tensor.shape) for tensor in tensors] for tensors in (held, given))
+        if self._snapshot is None:
+            self._assigned = map_state(lambda field: field.detach().clone(), state)
+            return
+        given = state_tensors(self._snapshot.initial if state is None else state)
+        expected, found = ([tuple(tensor.shape) for tensor in tensors] for tensors in (self._fields, given))
         if found != expected:
             raise ValueError(f"the state's tensors must have the shapes {expected}, got {found}")
-        for buffer, tensor in zip(held, given, strict=True):
-            buffer.copy_(tensor.detach())
+        with torch.no_grad():
+            for buffer, tensor in zip(self._fields, given, strict=True):
+                buffer.copy_(tensor)
 
     def reset(self, rows: int | Sequence[int] | Tensor | None = None) -> None:
         """Start the given rows afresh, or all of them. A boolean mask also serves."""
-        index = slice(None) if rows is None else row_index(rows).to(self._input.device)
-        initial = iter(state_tensors(self._initial))
-
-        def clear(tensor: Tensor, axis: int) -> None:
-            tensor.movedim(axis, 0)[index] = next(initial).movedim(axis, 0)[index]
-
-        map_rows(clear, self._state)
+        if rows is None:
+            self.state = None
+            return
+        index = row_index(rows, self.batch_size)
+        numbers = [] if index.dtype == torch.bool else index.tolist()
+        if len(numbers) == self.batch_size > len(set(numbers)) and set(numbers) <= {0, 1}:
+            raise ValueError(f"{numbers} looks like a mask of rows; pass it as booleans")
+        if self._snapshot is None:
+            if self._assigned is not None:
+                raise ValueError("take a step first: the stepper does not know this state's batch axis yet")
+            return
+        if self._batch_axes is None:
+            with plain_inference(self._input):
+                self._batch_axes = self._snapshot.stream.batch_axes(self._snapshot.example)
+        if None in self._batch_axes:
+            raise ValueError("single rows cannot be reset, since a tensor of the state has no batch axis")
+        index = index.to(self._input.device)
+        for field, initial, axis in zip(
+            self._fields, state_tensors(self._snapshot.initial), self._batch_axes, strict=True
+        ):
+            field.movedim(axis, 0)[index] = initial.movedim(axis, 0)[index].to(field.dtype)

@@ -23,6 +23,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+unavailable: set[str] = set()
 
 
 @contextmanager
@@ -41,18 +42,26 @@ def requested_backend() -> str | None:
     return _choice.name
 
 
+def give_up(name: str, error: Exception) -> None:
+    """Stop using a backend whose kernels do not work, unless it was asked for by name."""
+    if _choice.name == name:
+        raise error
+    if name not in unavailable:
+        unavailable.add(name)
+        warnings.warn(f"recurra's {name} kernels did not load ({error}); plain PyTorch runs instead", stacklevel=2)
+
+
 @cache
-def _imports(name: str) -> bool:
+def _load(name: str) -> None:
     try:
         import_module(_PACKAGES[name])
     except (ImportError, OSError) as error:
-        warnings.warn(f"recurra's {name} kernels did not load ({error}); plain PyTorch runs instead", stacklevel=2)
-        return False
-    return True
+        give_up(name, error)
 
 
 def _available(name: str) -> bool:
-    return _imports(name)
+    _load(name)
+    return name not in unavailable
 
 
 # What `torch.compiler.assume_constant_result` does, without its second of imports.

@@ -16,12 +16,12 @@ def describe(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
 
 
-def as_tensor(value: Any) -> Tensor:
-    """A tensor as it is; a list or an array as a new tensor."""
+def as_tensor(value: Any, device: torch.device | str | None = None) -> Tensor:
+    """A tensor as it is; a list or an array as a new tensor on `device`."""
     if isinstance(value, Tensor):
         return value
     # PyTorch refuses the strides of a reversed array.
-    return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value)
+    return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value, device=device)
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> str:
@@ -68,16 +68,22 @@ def check_devices(x: Tensor, *others: Tensor | None) -> None:
             raise ValueError(f"the input is on {x.device}, but a weight or state is on {other.device}")
 
 
-def check_state(state: Any, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
+def state_fields(state: Any, names: Collection[str]) -> Sequence[Any]:
     """The state's fields, or none if it is None. A state of one field may be a bare tensor."""
     if state is None:
         return ()
-    fields = (state,) if isinstance(state, Tensor) else state
-    if not isinstance(fields, tuple | list) or len(fields) != len(names):
+    fields = state if isinstance(state, (tuple, list)) else (state,)
+    if len(fields) != len(names) or fields[0] is None:
         raise TypeError(f"the state must be None or hold the tensors ({', '.join(names)}), got {describe(state)}")
-    for name, field, shape in zip(names, fields, shapes, strict=True):
+    return fields
+
+
+def check_state(state: Any, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> Sequence[Tensor]:
+    """`state_fields`, which must have these shapes."""
+    fields = state_fields(state, names)
+    for name, field, shape in zip(names, fields, shapes, strict=False):
         check_shape("the state's " + name, field, shape)
-    return tuple(fields)
+    return fields
 
 
 def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
@@ -85,37 +91,37 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
     if lengths is None:
         return None
     batch, steps = x.shape[:2]
-    values = as_tensor(lengths)
+    values = as_tensor(lengths, "cpu")
     if values.shape != (batch,) or (batch and (values.is_floating_point() or values.dtype == torch.bool)):
         raise ValueError(f"lengths must hold one integer for each of {batch} rows, got {describe(values)}")
     values = values.long()
     if torch.compiler.is_compiling():
         torch._assert_async(((values >= 0) & (values <= steps)).all(), "lengths must be between 0 and T")
     elif batch and not values.is_meta:
-        low, high = map(int, torch.func.debug_unwrap(values).aminmax())  # Under vmap, of all the samples.
-        if low < 0 or high > steps:
-            raise ValueError(f"lengths must be between 0 and {steps}, got {low} to {high}")
+        numbers = torch.func.debug_unwrap(values).flatten().tolist()  # Under vmap, of all the samples.
+        if min(numbers) < 0 or max(numbers) > steps:
+            raise ValueError(f"lengths must be between 0 and {steps}, got {min(numbers)} to {max(numbers)}")
     return values.to(x.device)
 
 
 def check_resets(resets: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor | None:
     if resets is None:
         return None
-    flags = as_tensor(resets)
+    flags = as_tensor(resets, "cpu")
     if flags.dtype != torch.bool or flags.shape != tuple(shape):
         raise ValueError(f"resets must be a torch.bool tensor of shape {tuple(shape)}, got {describe(flags)}")
     return flags.to(device)
+
+
+def check_padding(shape: Sequence[int], lengths: Tensor | None, resets: Tensor | None) -> None:
+    """The shapes of lengths and resets that a caller has converted already, for sequences of `shape` (B, T)."""
+    if lengths is not None and lengths.shape != (shape[0],):
+        raise ValueError(f"lengths must hold one integer for each of {shape[0]} rows, got {describe(lengths)}")
+    if resets is not None:
+        check_resets(resets, shape, resets.device)
 
 
 def check_clip(gradient_clip: float | None) -> float | None:
     if gradient_clip is not None and not gradient_clip > 0:
         raise ValueError(f"gradient_clip must be positive or None, got {gradient_clip!r}")
     return gradient_clip
-
-
-def check_weight(module: torch.nn.Module, name: str, shape: tuple[int, ...]) -> Tensor:
-    """Read a weight afresh, since it may have been replaced or parametrised."""
-    weight = getattr(module, name)
-    if weight.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {tuple(weight.shape)}")
-    return weight

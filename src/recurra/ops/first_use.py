@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recurra.kernels import reference
+from recurra.kernels.arguments import ScanInputs, scan_arguments
 from recurra.kernels.gpu.launching import allows_tf32
 from recurra.kernels.reference.sequences import fill_padding, without_autocast
 from recurra.kernels.traced import REGISTRY
@@ -41,6 +42,10 @@ class Signature(NamedTuple):
     device: torch.device
 
 
+def _arguments(call: Signature, options: tuple, tensors: Sequence[Any]) -> tuple:
+    return scan_arguments(options, tensors) if call.operation == "scan" else (*options, *tensors)
+
+
 class Mismatch(Exception):
     """A kernel ran, and its result is not the reference's."""
 
@@ -65,12 +70,12 @@ def _trial(kernels: Any, call: Signature, seed: int) -> None:
     needed = [call.training and x is not None and x.is_floating_point() for x in tensors]
     pairs = list(zip(tensors, needed, strict=True))
     on_device = [x if x is None else x.to(call.device, copy=True).requires_grad_(wanted) for x, wanted in pairs]
-    if hasattr(kernels, "accepts") and not kernels.accepts(*options, *on_device):
+    if hasattr(kernels, "accepts") and not kernels.accepts(*_arguments(call, options, on_device)):
         return
-    outputs, tape = kernels.forward(call.training, *options, *on_device)
+    outputs, tape = kernels.forward(call.training, *_arguments(call, options, on_device))
     exact = [x.double().requires_grad_(wanted) if x is not None and x.is_floating_point() else x for x, wanted in pairs]
     with torch.enable_grad():
-        expected = getattr(reference, call.operation)(*options, *exact)
+        expected = getattr(reference, call.operation)(*_arguments(call, options, exact))
     rounds = tensors[0].dtype != torch.float32 or (call.operation == "scan" and allows_tf32())
     tolerances = _ROUNDED if rounds else _EXACT
     _compare("output", outputs, expected, tolerances[0])
@@ -79,7 +84,9 @@ def _trial(kernels: Any, call: Signature, seed: int) -> None:
 
     used = [index for index, y in enumerate(expected[: LAYOUTS[call.operation].differentiable]) if y.requires_grad]
     incoming = {index: torch.randn(expected[index].shape, generator=generator).to(outputs[index]) for index in used}
-    found = kernels.backward([incoming.get(index) for index in range(len(outputs))], tape, needed, *options, *on_device)
+    found = kernels.backward(
+        [incoming.get(index) for index in range(len(outputs))], tape, needed, *_arguments(call, options, on_device)
+    )
     gradients = torch.autograd.grad(
         [expected[index] for index in used],
         [x for x, wanted in zip(exact, needed, strict=True) if wanted],
@@ -89,7 +96,7 @@ def _trial(kernels: Any, call: Signature, seed: int) -> None:
     _compare("gradient", [x for x, wanted in zip(found, needed, strict=True) if wanted], gradients, tolerances[1])
 
 
-def _draw(call: Signature, options: Sequence[Any], generator: torch.Generator) -> list[Any]:
+def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[Any]:
     layout = LAYOUTS[call.operation]
     batch, steps, end = layout.batch, 1 if call.single_step else layout.steps, layout.sequences + layout.weights
 
@@ -104,12 +111,13 @@ def _draw(call: Signature, options: Sequence[Any], generator: torch.Generator) -
     tensors = [call.tensors[index] and normal(index) for index in range(end)]
     if call.operation == "mlstm":  # Forget slowly, so that the chunks depend on each other.
         tensors[4] = tensors[4] * 0.02 - 0.02 if options[0] else tensors[4] + 4
-    elif tensors[6] is not None:  # A cell may be defined only near its unit parameters' initial values.
+    elif (units := ScanInputs(*tensors).unit_params) is not None:  # A cell may be defined only near their start.
         initial = torch.tensor(list(options[0].cell.unit_params.values()))[:, None]
-        tensors[6] = (initial + 0.1 * tensors[6].abs()).to(tensors[6].dtype)
+        tensors = list(ScanInputs(*tensors)._replace(unit_params=(initial + 0.1 * units.abs()).to(units.dtype))[:end])
 
     # Likewise for its state, so that is one which it has reached by itself.
-    state = getattr(reference, call.operation)(*options, *tensors, None, None)[1:] if call.tensors[end + 2 :] else ()
+    from_nothing = _arguments(call, options, [*tensors, None, None])
+    state = getattr(reference, call.operation)(*from_nothing)[1:] if call.tensors[end + 2 :] else ()
     lengths = resets = None
     if call.tensors[end]:
         lengths = steps - torch.arange(batch) * (steps // 3 + 1) % (steps + 1)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from recurra.kernels.arguments import head_width, scan_arguments
 from recurra.kernels.gpu import cudnn
 from recurra.kernels.gpu.launching import ON_CHIP_BYTES, head_bytes
-from recurra.kernels.traced import Traced
+from recurra.kernels.traced import Traced, TracedCell
 from recurra.ops import first_use
 from recurra.ops.backends import kernels, requested_backend
 
@@ -28,15 +30,22 @@ def gpu_route(operation: str, options: tuple, tensors: Sequence[Any], training: 
     if x.device.type not in CHECKED_DEVICES:
         return "triton"
     candidates = ["triton"]
-    if operation == "scan" and not (insist or torch.compiler.is_compiling()) and cudnn.accepts(*options, *tensors):
-        on_chip = head_bytes(options[0], tensors[3].shape[2], x.dtype) <= ON_CHIP_BYTES
-        triton_leads = tensors[5] is None and (on_chip or x.shape[1] == 1)
-        candidates = ["triton", "cudnn"] if triton_leads else ["cudnn", "triton"]
+    if operation == "scan" and not (insist or torch.compiler.is_compiling()):
+        scan, inputs = scan_arguments(options, tensors)
+        if cudnn.accepts(scan, inputs):
+            on_chip = head_bytes(scan.cell, head_width(scan, inputs), x.dtype) <= ON_CHIP_BYTES
+            triton_leads = inputs.projection is None and (on_chip or x.shape[1] == 1)
+            candidates = ["triton", "cudnn"] if triton_leads else ["cudnn", "triton"]
     signature = _signature(operation, options, tensors, training)
     for backend in candidates:
         if _passes(backend, signature, insist):
             return backend
     return "reference"
+
+
+def is_too_wide(cell: TracedCell, width: int, x: Tensor) -> bool:
+    """Whether a layer's weights do not fit on chip, and its cell or dtype keeps it off the route through cuDNN."""
+    return head_bytes(cell, width, x.dtype) > ON_CHIP_BYTES and not cudnn.has_layer(cell, x)
 
 
 def _signature(operation: str, options: tuple, tensors: Sequence[Any], training: bool) -> tuple:

@@ -3,24 +3,25 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from recurra.equations import cells
-from recurra.kernels.traced import TracedCell, trace_cell
+from recurra.kernels.arguments import ScanInputs, ScanOptions, scan_arguments, state_widths
+from recurra.kernels.traced import trace_cell
 from recurra.ops.checks import (
     Lengths,
     check_choice,
     check_clip,
-    check_devices,
     check_lengths,
     check_resets,
     check_shape,
     check_state,
+    state_fields,
 )
 from recurra.ops.operation import Operation
 
 FORGET_GATES = tuple(cells.SLSTM)
+_QUERY_AXES = ("B", "T", "H", "Dk")
 SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}  # type: ignore[arg-type]
 
 
@@ -41,50 +42,49 @@ class mLSTMState(NamedTuple):
     m: Tensor
 
 
-class ScanWeights(NamedTuple):
-    """What `recurra.kernels.reference.scan` takes between its input and its lengths."""
-
-    input_weight: Tensor | None = None
-    input_bias: Tensor | None = None
-    recurrent_weight: Tensor | None = None
-    recurrent_bias: Tensor | None = None
-    projection: Tensor | None = None
-    unit_params: Tensor | None = None
+def _scan_shapes(options: ScanOptions, inputs: ScanInputs[Tensor]) -> list[tuple[int, ...]]:
+    (batch, steps, _), widths = inputs.x.shape, state_widths(options, inputs)
+    return [(batch, steps, widths[0]), *[(batch, width) for width in widths]]
 
 
-def _scan_shapes(cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *rest: Any) -> list[tuple]:
-    weights = ScanWeights(*rest[:6])
-    width = (x.shape[2] if weights.input_weight is None else weights.input_weight.shape[0]) // cell.input_terms
-    output = width if weights.projection is None else weights.projection.shape[0]
-    return [(*x.shape[:2], output), (x.shape[0], output)] + [(x.shape[0], width)] * (len(cell.initial) - 1)
+_scan = Operation("scan", lambda options, inputs: None, _scan_shapes, arguments=scan_arguments)
 
 
-def _mlstm_shapes(exp_forget: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[tuple]:
+def scan(options: ScanOptions, inputs: ScanInputs[Tensor]) -> Sequence[Tensor]:
+    """The outputs and the final state's fields. The caller has checked the shapes."""
+    return _scan((*options,), *inputs.flat())
+
+
+def _mlstm_shapes(exp_forget: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[tuple[int, ...]]:
     memory = (q.shape[0], q.shape[2], q.shape[3], v.shape[3])
     return [tuple(v.shape), memory, memory[:3], memory[:2]]
 
 
-_scan = Operation("scan", _scan_shapes)
-_mlstm = Operation("mlstm", _mlstm_shapes, constant_outputs=[3])
-
-
-def scan(
-    cell: TracedCell,
-    x: Tensor,
-    weights: ScanWeights,
-    state: Sequence[Tensor],
+def _check_mlstm(
+    exp_forget: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    i: Tensor,
+    f: Tensor,
     lengths: Tensor | None,
     resets: Tensor | None,
-    heads: int = 1,
-    reverse: bool = False,
-    clip: float | None = None,
-) -> Sequence[Tensor]:
-    """The outputs and the final state's fields. The caller has checked the shapes."""
-    options = (cell, heads, reverse, float(clip or 0))
-    if cell.fusable:
-        return _scan(options, x, *weights, lengths, resets, *state)
-    check_devices(x, *weights, *state)
-    return _scan.reference(*options, x, *weights, lengths, resets, *state)
+    *state: Tensor,
+) -> None:
+    check_shape("q", q, _QUERY_AXES)
+    gates = tuple(q.shape[:3])
+    check_shape("k", k, tuple(q.shape))
+    check_shape("v", v, (*gates, "Dv"))
+    check_shape("i", i, gates)
+    check_shape("f", f, gates)
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if not q.shape[3]:
+        raise ValueError(f"q and k must be at least 1 wide, got the shape {tuple(q.shape)}")
+    check_state(state or None, mLSTMState._fields, _mlstm_shapes(exp_forget, q, k, v)[1:])
+
+
+_mlstm = Operation("mlstm", _check_mlstm, _mlstm_shapes, constant_outputs=[3])
 
 
 def slstm(
@@ -113,11 +113,11 @@ def slstm(
     batch, steps, heads, _, width = x.shape
     check_shape("r", r, (heads, width, 4, width))
     fields = [field.flatten(1) for field in check_state(state, sLSTMState._fields, [(batch, heads, width)] * 4)]
-    padding = check_lengths(lengths, x), check_resets(resets, (batch, steps), x.device)
-    weights = ScanWeights(recurrent_weight=r.flatten(2).mT)
-    outputs = scan(cell, x.flatten(2), weights, fields, *padding, heads, clip=check_clip(gradient_clip))
-    h, *final = (torch.unflatten(output, -1, (heads, width)) for output in outputs)
-    return h, sLSTMState(*final)
+    lengths, resets = check_lengths(lengths, x), check_resets(resets, (batch, steps), x.device)
+    options = ScanOptions(cell, heads, clip=float(check_clip(gradient_clip) or 0))
+    inputs = ScanInputs(x.flatten(2), recurrent_weight=r.flatten(2).mT, lengths=lengths, resets=resets, state=fields)
+    h, *final = scan(options, inputs)
+    return h.view(batch, steps, heads, width), sLSTMState(*[field.view(batch, heads, width) for field in final])
 
 
 def mlstm(
@@ -146,15 +146,8 @@ def mlstm(
         resets: (B, T), true where a row's state is cleared before the step.
     """
     exp_forget = check_choice("forget_gate", forget_gate, FORGET_GATES) == "exp"
-    check_shape("q", q, ("B", "T", "H", "Dk"))
-    gates = tuple(q.shape[:3])
-    check_shape("k", k, tuple(q.shape))
-    check_shape("v", v, (*gates, "Dv"))
-    check_shape("i", i, gates)
-    check_shape("f", f, gates)
-    if not q.dtype == k.dtype == v.dtype:
-        raise ValueError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    fields = check_state(state, mLSTMState._fields, _mlstm_shapes(exp_forget, q, k, v)[1:])
-    padding = check_lengths(lengths, q), check_resets(resets, gates[:2], q.device)
-    h, *final = _mlstm((exp_forget,), q, k, v, i, f, *padding, *fields)
-    return h, mLSTMState(*final)
+    if lengths is not None or resets is not None:
+        check_shape("q", q, _QUERY_AXES)
+        lengths, resets = check_lengths(lengths, q), check_resets(resets, q.shape[:2], q.device)
+    h, c, n, m = _mlstm((exp_forget,), q, k, v, i, f, lengths, resets, *state_fields(state, mLSTMState._fields))
+    return h, mLSTMState(c, n, m)

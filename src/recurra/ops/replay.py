@@ -1,36 +1,56 @@
 """Turn one step of inference into something that repeats cheaply."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from recurra.ops.backends import backend_for
+from recurra.kernels import CompileError
+from recurra.kernels.lowering import Unfusable
+from recurra.kernels.outside import refusing_random_numbers
+from recurra.ops.backends import backend_for, give_up
 
-Advance = Callable[[], tuple[Tensor, Sequence[Tensor]]]
+if TYPE_CHECKING:
+    from recurra.kernels.cpu.replay import RecordedStep
+
+# Maps an input and the state's tensors to the output and the next state's.
+Advance = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
-def replayed(advance: Advance, x: Tensor, state: Sequence[Tensor], recordable: bool) -> Callable[[], Tensor]:
-    """Return a function that takes one step, updates `state` in place and returns a fresh output.
+def record(advance: Advance, x: Tensor, state: Sequence[Tensor], changing: Sequence[Tensor]) -> "RecordedStep | None":
+    """`advance` as one plan for the CPU, or None if it cannot be one. See `RecordedStep`."""
+    if not x.is_cpu or backend_for(x) != "cpu":
+        return None
+    from recurra.kernels.cpu.replay import RecordedStep, Unrecordable
 
-    `advance` reads the buffers `x` and `state`, and returns the output and the new state. It is `recordable` if it
-    does the same work whatever they hold. Recording it may overwrite `state`.
+    try:
+        with refusing_random_numbers():
+            return RecordedStep(advance, x, state, changing)
+    except (Unrecordable, Unfusable):
+        return None
+    except CompileError as error:
+        give_up("cpu", error)
+        return None
+
+
+def in_place(advance: Advance, x: Tensor, state: Sequence[Tensor], repeats: bool) -> Callable[[], Tensor]:
+    """A function that takes a step from the buffers `x` and `state`, updates `state`, and returns a fresh output.
+
+    If `advance` `repeats` the same work whatever the buffers hold, a GPU replays it as a graph.
     """
 
     @torch.no_grad()
     def step() -> Tensor:
-        y, new_state = advance()
-        for buffer, tensor in zip(state, new_state, strict=True):
-            if buffer.data_ptr() != tensor.data_ptr():  # Unless a kernel has updated it in place.
-                buffer.copy_(tensor)
+        y, final = advance(x, state)
+        y, places = y.clone(), {buffer.untyped_storage() for buffer in state}
+        final = [field.clone() if field.untyped_storage() in places else field for field in final]  # They may swap.
+        for buffer, field in zip(state, final, strict=True):
+            buffer.copy_(field)
         return y
 
-    if recordable and backend_for(x) == "cpu":
-        from recurra.kernels.cpu import replay
-
-        return replay.replayed(step, x, state)
-    if recordable and x.is_cuda and backend_for(x) == "triton":
+    if repeats and x.is_cuda and backend_for(x) == "triton":
         from recurra.kernels.gpu import graphs
 
-        return graphs.replayed(lambda: step().clone(), state)
-    return lambda: step().clone()
+        return graphs.replayed(step, state)
+    return step

@@ -1,5 +1,5 @@
 """Fused kernels for CPUs, in Numba."""
 
-from recurra.kernels.cpu import block_linear, causal_conv, linear, mlstm, norm, pointwise, query_key_value, scan
+from recurra.kernels.cpu import block_linear, causal_conv, linear, mlstm, norm, pointwise, query_key_value, scan, stack
 
-__all__ = ["block_linear", "causal_conv", "linear", "mlstm", "norm", "pointwise", "query_key_value", "scan"]
+__all__ = ["block_linear", "causal_conv", "linear", "mlstm", "norm", "pointwise", "query_key_value", "scan", "stack"]

@@ -1,28 +1,36 @@
 """Block-diagonal linear maps."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
 
 from recurra.kernels.cpu.dense import outer, project
-from recurra.kernels.cpu.runtime.memory import empty
-from recurra.kernels.cpu.tensors import like
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.runtime.views import View
 
 
-def _by_group(groups: int, x: Tensor) -> Tensor:
-    return x.reshape(-1, groups, x.shape[-1] // groups).transpose(0, 1)
+def _by_group(planner: Planner, groups: int, x: View) -> View:
+    return planner.reshape(x, (x.numel() // x.shape[-1], groups, x.shape[-1] // groups)).transpose(0, 1)
 
 
-def forward(training: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def forward(
+    planner: Planner, training: bool, x: View, weight: View, bias: View | None
+) -> tuple[Sequence[View], Sequence[View]]:
     groups, outputs, _ = weight.shape
-    y, bias = empty(*x.shape[:-1], groups * outputs), None if bias is None else bias.reshape(groups, outputs)
-    project(_by_group(groups, x), weight.mT, bias, None, _by_group(groups, y))
-    return (like(y, x),), ()
+    y, bias = planner.empty(*x.shape[:-1], groups * outputs), bias and planner.reshape(bias, (groups, outputs))
+    project(planner, _by_group(planner, groups, x), weight.mT, bias, None, _by_group(planner, groups, y))
+    return (y,), ()
 
 
-def backward(gradients: Sequence[Tensor], tape: Any, needed: Any, x: Tensor, weight: Tensor, bias: Any) -> Any:
-    dy, dx = _by_group(len(weight), gradients[0]), empty(*x.shape)
-    project(dy, weight, None, None, _by_group(len(weight), dx))
-    d_weight, d_bias = outer(dy, _by_group(len(weight), x), None, needed[2])
-    return dx, d_weight, None if d_bias is None else d_bias.flatten()
+def backward(
+    planner: Planner,
+    gradients: Sequence[View],
+    tape: Sequence[View],
+    needed: Sequence[bool],
+    x: View,
+    weight: View,
+    bias: View | None,
+) -> Sequence[View | None]:
+    groups, (_, _, needs_d_bias) = weight.shape[0], needed
+    dy, dx = _by_group(planner, groups, gradients[0]), planner.empty(*x.shape)
+    project(planner, dy, weight, None, None, _by_group(planner, groups, dx))
+    d_weight, d_bias = outer(planner, dy, _by_group(planner, groups, x), None, needs_d_bias)
+    return dx, d_weight, d_bias and planner.reshape(d_bias, (d_bias.numel(),))

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor
-
+from recurra.kernels.cpu.padding import length_of
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.runtime.frames import Flags2, Floats1, Floats2, Floats3, Integers1
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, next_state, zeros
-from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.team import Team, partial_sum, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.host import LANES
 from recurra.kernels.cpu.simd.vectors import Array, add, copy, fill, inlined, load, sigmoid, spliced, store, vectors
-from recurra.kernels.cpu.tensors import length_of, like
 
 _WORK = 64  # What an element costs, in multiplications of a matrix product.
 
@@ -94,15 +91,16 @@ def _backward(
     d_history: Floats3,
     sums: Floats3,
 ) -> None:
-    """Each thread's `sums` hold the gradient of each tap, then that of the bias, then a row to work in."""
+    """Each of the partial `sums` holds the gradient of each tap, then that of the bias, then a row to work in."""
     for task in share(team, len(x) * parts):
         row, units = _task(task, parts, x.shape[2])
         inputs, past, taps = x[row, :, units], history[row, :, units], weight[:, units]
-        d_inputs, d_past, mine = dx[row, :, units], d_history[row, :, units], sums[team[RANK], :, units]
-        d_taps, d_bias, d_sum = mine[:-2], mine[-2], mine[-1]
+        d_inputs, d_past = dx[row, :, units], d_history[row, :, units]
         length, first = length_of(lengths, row, x.shape[1]), -len(past)
         for t in range(length):
             first = t if resets.size and resets[row, t] else first
+            part = sums[partial_sum(team, sums, (row * x.shape[1] + t) >> 4), :, units]
+            d_taps, d_bias, d_sum = part[:-2], part[-2], part[-1]
             fill(d_inputs[t], 0)
             _convolve(d_sum, inputs, past, taps, bias[units], first, t)
             incoming = dy[row, t, units]
@@ -119,24 +117,44 @@ def _backward(
             add(_step(d_inputs, d_past, length + back), d_final[row, back, units])
 
 
-def _team(x: Tensor) -> tuple[int, int]:
+def _team(planner: Planner, x: View) -> tuple[int, int]:
     """How many threads to use, and into how many parts to cut the channels."""
-    threads = threads_for(_WORK * x.numel())
-    return threads, threads // math.gcd(threads, len(x))
+    threads = planner.threads_for(_WORK * x.numel())
+    return threads, threads // math.gcd(threads, x.shape[0])
 
 
-def forward(training: bool, x: Tensor, weight: Tensor, bias: Tensor, lengths: Any, resets: Any, history: Any) -> Any:
-    y, final = empty(*x.shape), next_state(history, len(x), weight.shape[1] - 1, x.shape[2])
-    _forward(*_team(x), x, weight.t(), bias, lengths, resets, history, y, final)
-    return (like(y, x), final), ()
+def forward(
+    planner: Planner,
+    training: bool,
+    x: View,
+    weight: View,
+    bias: View,
+    lengths: View | None,
+    resets: View | None,
+    history: View | None,
+) -> tuple[Sequence[View], Sequence[View]]:
+    y = planner.empty(*x.shape)
+    final = planner.empty(x.shape[0], weight.shape[1] - 1, x.shape[2], may_overwrite=history)
+    planner.call(_forward, *_team(planner, x), x, weight.mT, bias, lengths, resets, history, y, final)
+    return (y, final), ()
 
 
 def backward(
-    gradients: Sequence[Any], tape: Any, needed: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any
-) -> Any:
-    (threads, parts), history = _team(x), rest[2]
-    dx, d_history = empty(*x.shape), None if history is None else zeros(*history.shape)
-    sums = zeros(threads, weight.shape[1] + 2, x.shape[2])
-    _backward(threads, parts, x, weight.t(), bias, *rest, *gradients, dx, d_history, sums)
-    totals = sums.sum(0)
-    return dx, totals[:-2].t(), totals[-2], None, None, d_history
+    planner: Planner,
+    gradients: Sequence[View | None],
+    tape: Sequence[View],
+    needed: Sequence[bool],
+    x: View,
+    weight: View,
+    bias: View,
+    lengths: View | None,
+    resets: View | None,
+    history: View | None,
+) -> Sequence[View | None]:
+    (threads, parts), (batch, steps, width) = _team(planner, x), x.shape
+    dx, d_history = planner.empty(*x.shape), history and planner.zeros(*history.shape)
+    sums = planner.partial_sums(threads, batch * steps * parts, weight.shape[1] + 2, width)
+    inputs = x, weight.mT, bias, lengths, resets, history
+    planner.call(_backward, threads, parts, *inputs, *gradients, dx, d_history, sums)
+    totals = planner.total(sums)
+    return dx, totals[:-2].mT, totals[-2], None, None, d_history

@@ -6,12 +6,13 @@ On CPUs for which PyTorch's BLAS picks narrow instructions, these are over twice
 import math
 
 import torch
-from torch import Tensor
 
+from recurra.kernels.cpu.copying import copy_matrix
+from recurra.kernels.cpu.gathering import widened
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import (
     FEW_ROWS,
     columns_from,
-    copy_matrix,
     multiply,
     multiply_by_dots,
     pack_panel,
@@ -19,18 +20,19 @@ from recurra.kernels.cpu.products import (
 )
 from recurra.kernels.cpu.runtime.frames import Floats2, Floats3, Floats4, Integers1, Narrow3, Strided3
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, padded, zeros
+from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.host import LANES, PANEL, TILE_ROWS
-from recurra.kernels.cpu.simd.vectors import Array, add, fill, inlined
-from recurra.kernels.cpu.tensors import summed
+from recurra.kernels.cpu.simd.vectors import Array, add_rows, fill, inlined
 
 _DEPTH = 512  # Terms of a sum that are added in one pass.
 _PACKED = 1 << 16  # Elements of a packed block: it stays in the second-level cache.
 _ROWS = 4 * TILE_ROWS  # Rows of the left operand that stay in the first-level cache.
 _MANY_ROWS = 256  # Rows that pay for a thread to pack all the weights for itself.
+_NARROW_ROWS = 64  # Past this many, widening bfloat16 weights once costs less than reading them as they are.
 _OUTER_ROWS, _OUTER_BLOCK = 96, 256
+_SUMMED_ROWS = 1 << 16  # A weight's gradient over more rows than this is summed in parts, to keep its precision.
 
 
 @inlined
@@ -127,8 +129,8 @@ def _outer(
             multiply(out[:half], left[:count, :half].T, right, start[:half], 1, dy[group, soon, units])
             multiply(out[half:], left[:count, half:].T, right, start[half:], 1, x[group, soon, columns])
             start = out
-            for index in range(count if d_bias.size and columns.start == 0 else 0):
-                add(d_bias[part, group, units], left[index])
+            if d_bias.size and columns.start == 0:
+                add_rows(d_bias[part, group, units], left[:count])
 
 
 def _even(size: int, most: int, multiple: int) -> int:
@@ -141,33 +143,38 @@ def _row_parts(blocks: int, threads: int) -> int:
     return 1 if blocks >= 8 * threads else threads // math.gcd(blocks, threads)
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Tensor | None, y: Tensor) -> None:
+def project(planner: Planner, x: View, weight: View, bias: View | None, lengths: View | None, y: View) -> None:
     """y = x @ weight + bias, for (groups, rows, in), (groups, in, out) and (groups, out), or all without groups."""
     (rows, inputs), outputs = x.shape[-2:], y.shape[-1]
-    threads = threads_for(x.numel() * max(outputs, 32) + 8 * weight.numel())
-    if weight.dtype == torch.bfloat16 and weight.ndim == 2 and weight.stride(0) == 1 and lengths is None:
-        _project_narrow(threads, x, weight, bias, y)
-        return
+    threads = planner.threads_for(x.numel() * max(outputs, 32) + 8 * weight.numel())
+    if weight.dtype == torch.bfloat16:
+        if rows <= _NARROW_ROWS and weight.strides[0] == 1 and lengths is None:
+            planner.call(_project_narrow, threads, x, weight, bias, y)
+            return
+        weight = widened(planner, weight)
     groups = x.numel() // (rows * inputs)
     if rows <= FEW_ROWS or outputs <= LANES:
         width = _even(outputs, math.ceil(outputs / math.ceil(threads / groups)), LANES)
-        weight, scratch = plain(weight), None
+        weight, scratch = plain(planner, weight), None
     else:
         depth = _even(inputs, _DEPTH, LANES)
         width = _even(outputs, max(_PACKED // depth // PANEL, 1) * PANEL, PANEL)
-        scratch = empty(threads, width // PANEL, depth, PANEL)
+        scratch = planner.empty(threads, width // PANEL, depth, PANEL)
     # Other kernels share out rows, so doing the same keeps data on its core.
     blocks = 1 if rows >= _MANY_ROWS * threads else groups * math.ceil(outputs / width)
     row_parts = min(_row_parts(blocks, threads), rows)
-    _project(threads, row_parts, width, x, weight, bias, lengths, y, scratch)
+    planner.call(_project, threads, row_parts, width, x, weight, bias, lengths, y, scratch)
 
 
-def outer(dy: Tensor, x: Tensor, lengths: Tensor | None, bias: bool) -> tuple[Tensor | None, Tensor | None]:
+def outer(planner: Planner, dy: View, x: View, lengths: View | None, bias: bool) -> tuple[View, View | None]:
     """The gradients of the weight (groups, out, in) and, if `bias`, of the bias (groups, out)."""
     (groups, rows, inputs), outputs = x.shape, dy.shape[2]
-    threads = threads_for(x.numel() * max(outputs, 32))
+    threads = planner.threads_for(x.numel() * max(outputs, 32))
     blocks = groups * math.ceil(inputs / _OUTER_BLOCK) * math.ceil(outputs / _OUTER_BLOCK)
     parts = min(_row_parts(blocks, threads), math.ceil(rows / _OUTER_ROWS))
-    d_weight, d_bias = empty(parts, groups, outputs, inputs), zeros(parts, groups, outputs) if bias else None
-    _outer(threads, dy, x, lengths, d_weight, d_bias, empty(threads, 2, _OUTER_ROWS, padded(_OUTER_BLOCK)))
-    return summed(d_weight), summed(d_bias)
+    parts *= math.ceil(rows / (parts * _SUMMED_ROWS))
+    d_weight = planner.empty(parts, groups, outputs, inputs)
+    d_bias = planner.zeros(parts, groups, outputs) if bias else None
+    scratch = planner.empty(threads, 2, _OUTER_ROWS, padded(_OUTER_BLOCK))
+    planner.call(_outer, threads, dy, x, lengths, d_weight, d_bias, scratch)
+    return planner.total(d_weight), d_bias and planner.total(d_bias)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.runtime.frames import Floats1, Floats2
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, zeros
-from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.team import Team, partial_sum, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.vectors import (
     Array,
     add,
@@ -24,7 +23,6 @@ from recurra.kernels.cpu.simd.vectors import (
     vectors,
     where,
 )
-from recurra.kernels.cpu.tensors import as_rows, like, summed
 
 _WORK = 32  # What an element costs, in multiplications of a matrix product.
 
@@ -69,13 +67,17 @@ def _backward(
     dy: Floats2,
     dx: Floats2,
     d_weight: Floats2,
+    d_bias: Floats2,
 ) -> None:
     per_unit = np.float32(1 / width)
     for row in share(team, len(x)):
+        part = partial_sum(team, d_weight, row >> 4)
+        if d_bias.size:
+            add(d_bias[part], dy[row])
         for first in range(0, x.shape[1], width):
             units = slice(first, first + width)
             values, gain, incoming = x[row, units], weight[units], dy[row, units]
-            out, d_gain = dx[row, units], d_weight[team[RANK], units]
+            out, d_gain = dx[row, units], d_weight[part, units]
             mean, factor = _statistics(values, centre, eps, per_unit)
             sums, moments = splat(0), splat(0)
             for j in vectors(values):
@@ -88,24 +90,28 @@ def _backward(
                 store(out, j, (load(incoming, j) * load(gain, j) - shift - (load(values, j) - mean) * slope) * factor)
 
 
-def forward(training: bool, groups: int, centre: bool, eps: float, x: Tensor, weight: Tensor, bias: Any) -> Any:
-    y = empty(*x.shape)
-    _forward(threads_for(_WORK * x.numel()), x.shape[-1] // groups, centre, eps, as_rows(x), weight, bias, as_rows(y))
-    return (like(y, x),), ()
+def forward(
+    planner: Planner, training: bool, groups: int, centre: bool, eps: float, x: View, weight: View, bias: View | None
+) -> tuple[Sequence[View], Sequence[View]]:
+    y, threads, width = planner.empty(*x.shape), planner.threads_for(_WORK * x.numel()), x.shape[-1] // groups
+    planner.call(_forward, threads, width, centre, eps, planner.rows(x), weight, bias, planner.rows(y))
+    return (y,), ()
 
 
 def backward(
-    gradients: Sequence[Tensor],
-    tape: Any,
-    needed: Any,
+    planner: Planner,
+    gradients: Sequence[View],
+    tape: Sequence[View],
+    needed: Sequence[bool],
     groups: int,
     centre: bool,
     eps: float,
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-) -> Any:
-    threads, dy = threads_for(_WORK * x.numel()), as_rows(gradients[0])
-    dx, d_weight = empty(*x.shape), zeros(threads, x.shape[-1])
-    _backward(threads, x.shape[-1] // groups, centre, eps, as_rows(x), weight, dy, as_rows(dx), d_weight)
-    return dx, summed(d_weight), dy.sum(0) if needed[2] else None
+    x: View,
+    weight: View,
+    bias: View | None,
+) -> Sequence[View | None]:
+    rows, dy, dx = planner.rows(x), planner.rows(gradients[0]), planner.empty(*x.shape)
+    threads, width = planner.threads_for(_WORK * x.numel()), x.shape[-1] // groups
+    d_weight, d_bias = planner.partial_sums(threads, *rows.shape), bias and planner.partial_sums(threads, *rows.shape)
+    planner.call(_backward, threads, width, centre, eps, rows, weight, dy, planner.rows(dx), d_weight, d_bias)
+    return dx, planner.total(d_weight), d_bias and planner.total(d_bias)

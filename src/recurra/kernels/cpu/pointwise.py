@@ -1,47 +1,52 @@
 """A traced pointwise function in one pass over memory."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
-from torch import Tensor
-
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.programs import Role, program_kernel
-from recurra.kernels.cpu.runtime.kernel import Kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, zeros
-from recurra.kernels.cpu.tensors import as_rows, like, summed
+from recurra.kernels.cpu.runtime.views import View
+from recurra.kernels.program import Program
 from recurra.kernels.traced import TracedMap
 
 _WORK = 32  # What an element costs, in multiplications of a matrix product.
 _IN: tuple[Role] = (("in", 1),)
 _OUT: tuple[Role] = (("out", 1),)
-_SUM: tuple[Role] = (("sum", 1),)
 
 
-@cache
-def _kernel(traced: TracedMap, backward: bool) -> Kernel:
-    if backward:
-        return program_kernel(
-            traced.backward, _IN * traced.backward.inputs + _OUT * traced.inputs + _SUM * traced.unit_params
-        )
-    return program_kernel(traced.forward, _IN * traced.forward.inputs + _OUT)
+def _as_matrices(planner: Planner, operands: Sequence[View]) -> list[View]:
+    """Each operand with the rows of the first."""
+    return [planner.rows(operand.expand(operands[0].shape)) for operand in operands]
 
 
-def _operands(traced: TracedMap, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [*map(as_rows, tensors[: traced.inputs]), *tensors[traced.inputs :]]
+def apply_program(planner: Planner, program: Program, out: View, operands: Sequence[View]) -> None:
+    """Plan `out = program(*operands)`, with the operands broadcast to the shape of `out`, which is contiguous."""
+    result, *matrices = _as_matrices(planner, [out, *operands])
+    kernel = program_kernel(program, _IN * program.inputs + _OUT)
+    planner.call(kernel, planner.threads_for(_WORK * out.numel()), out.shape[-1], *matrices, result)
 
 
-def forward(training: bool, traced: TracedMap, *tensors: Tensor) -> Any:
-    y = empty(*tensors[0].shape)
-    _kernel(traced, False)(threads_for(_WORK * y.numel()), y.shape[-1], *_operands(traced, tensors), as_rows(y))
-    return (like(y, tensors[0]),), ()
+def forward(
+    planner: Planner, training: bool, traced: TracedMap, *operands: View
+) -> tuple[Sequence[View], Sequence[View]]:
+    y = planner.empty(*operands[0].shape)
+    apply_program(planner, traced.forward, y, operands)
+    return (y,), ()
 
 
-def backward(gradients: Sequence[Tensor], tape: Any, needed: Any, traced: TracedMap, *tensors: Tensor) -> Any:
-    shape, threads = tensors[0].shape, threads_for(_WORK * tensors[0].numel())
-    results = [empty(*shape) for _ in range(traced.inputs)]
-    sums = [zeros(threads, shape[-1]) for _ in range(traced.unit_params)]
-    matrices = [*_operands(traced, tensors), as_rows(gradients[0]), *map(as_rows, results), *sums]
-    _kernel(traced, True)(threads, shape[-1], *matrices)
-    return [*results, *map(summed, sums)]
+def backward(
+    planner: Planner,
+    gradients: Sequence[View],
+    tape: Sequence[View],
+    needed: Sequence[bool],
+    traced: TracedMap,
+    *operands: View,
+) -> Sequence[View | None]:
+    shape, size, units = operands[0].shape, operands[0].numel(), traced.unit_params
+    threads, width = planner.threads_for(_WORK * size), shape[-1]
+    results = [planner.empty(*shape) for _ in range(traced.inputs)]
+    sums = [planner.partial_sums(threads, size // width, units * width)] if units else []
+    roles = _IN * traced.backward.inputs + _OUT * traced.inputs + (("sum", units),) * len(sums)
+    matrices = _as_matrices(planner, [*operands, gradients[0], *results])
+    planner.call(program_kernel(traced.backward, roles), threads, width, *matrices, *sums)
+    totals = [planner.reshape(planner.total(parts), (units, width)) for parts in sums]
+    return [*results, *(total[unit] for total in totals for unit in range(units))]

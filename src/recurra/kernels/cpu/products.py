@@ -4,27 +4,15 @@ The right operand of a product is (panels, k, n). With one panel it is a plain m
 adjacent elements. With several it is packed: each panel holds PANEL columns, so that it is read in one stream.
 """
 
-import torch
-from torch import Tensor
-
-from recurra.kernels.cpu.runtime.frames import Floats2, Floats4, Strided2, Strided3
-from recurra.kernels.cpu.runtime.kernel import kernel, routine
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty
-from recurra.kernels.cpu.runtime.team import Team, share
-from recurra.kernels.cpu.simd.host import LANES, PANEL, TILE_ROWS
-from recurra.kernels.cpu.simd.tiles import (
-    DOT_COLUMNS,
-    DOT_ROWS,
-    ROW_TILE,
-    dot_tile,
-    prefetch,
-    product_tile,
-    row_tile,
-    transpose_tile,
-)
-from recurra.kernels.cpu.simd.vectors import Array, copy, inlined, spliced
-from recurra.kernels.recording import recording
+from recurra.kernels.cpu.copying import copy_matrix
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.runtime.frames import Floats2, Strided2, Strided3
+from recurra.kernels.cpu.runtime.kernel import routine
+from recurra.kernels.cpu.runtime.team import Team
+from recurra.kernels.cpu.runtime.views import View
+from recurra.kernels.cpu.simd.host import PANEL, TILE_ROWS
+from recurra.kernels.cpu.simd.tiles import DOT_COLUMNS, DOT_ROWS, ROW_TILE, dot_tile, prefetch, product_tile, row_tile
+from recurra.kernels.cpu.simd.vectors import Array, inlined, spliced
 
 # Up to this many rows, packing the right operand costs more than it saves.
 FEW_ROWS = 12
@@ -68,22 +56,6 @@ def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2,
             row += height
 
 
-@routine
-def copy_matrix(team: Team, out: Floats2, source: Strided2) -> None:
-    rows, columns = out.shape
-    if source.strides[1] == 4:
-        for row in range(rows):
-            copy(out[row], source[row])
-        return
-    tiled_rows, tiled_columns = rows & -LANES if source.strides[0] == 4 else 0, columns & -LANES
-    for column in range(0, tiled_columns, LANES):
-        for row in range(0, tiled_rows, LANES):
-            transpose_tile(out, source, row, column)
-    for row in range(0 if tiled_columns < columns else tiled_rows, rows):
-        for column in range(tiled_columns if row < tiled_rows else 0, columns):
-            out[row, column] = source[row, column]
-
-
 @inlined
 def pack_panel(packed: Array, matrix: Array, panel: int) -> None:
     columns = matrix[:, panel * PANEL : (panel + 1) * PANEL]
@@ -96,26 +68,23 @@ def columns_from(b: Array, column: int) -> Array:
     return b[:, :, column:] if len(b) == 1 else b[column // PANEL :]
 
 
-@kernel
-def _pack(team: Team, packed: Floats4, matrices: Strided3) -> None:
-    for task in share(team, packed.shape[0] * packed.shape[1]):
-        matrix, panel = divmod(task, packed.shape[1])
-        pack_panel(packed[matrix], matrices[matrix], panel)
-
-
-def plain(matrices: Tensor) -> Tensor:
+def plain(planner: Planner, matrices: View) -> View:
     """`matrices` with adjacent elements along one of their two axes."""
-    return matrices if 1 in matrices.stride()[-2:] else matrices.clone(memory_format=torch.contiguous_format)
+    return matrices if 1 in matrices.strides[-2:] else planner.contiguous(matrices)
 
 
-def right_operands(matrices: Tensor | None, rows: int, transposed: bool = False) -> Tensor | None:
+def right_operands(planner: Planner, matrices: View | None, rows: int, transposed: bool = False) -> View | None:
     """(count, k, n) or (k, n) matrices as (count, panels, k, n) operands, for products with `rows` rows in all."""
     if matrices is None:
         return None
     matrices = matrices.mT if transposed else matrices
-    if rows <= FEW_ROWS and recording.current is None:  # A recording packs only once.
-        return plain(matrices if matrices.ndim == 2 else matrices[:, None])
-    depth, width = matrices.shape[-2:]
-    packed = empty(matrices.numel() // (depth * width), -(-width // PANEL), depth, PANEL)
-    _pack(threads_for(8 * matrices.numel()), packed, matrices)
+    matrices, constant = matrices[None] if matrices.ndim == 2 else matrices, matrices.buffer.constant
+    if rows <= FEW_ROWS and not constant:  # A constant is packed only once.
+        return plain(planner, matrices)[:, None]
+    count, depth, width = matrices.shape
+    whole, rest = divmod(width, PANEL)
+    packed = planner.empty(count, whole + bool(rest), depth, PANEL, constant=constant)
+    panels = planner.reshape(matrices[:, :, : width - rest], (count, depth, whole, PANEL)).transpose(1, 2)
+    planner.copy(packed[:, :whole], panels)
+    planner.copy(packed[:, -1, :, :rest], matrices[:, :, width - rest :])
     return packed

@@ -3,21 +3,19 @@
 A block mixes four lanes of a register. Each map's weights arrive as four rows: row i holds column i of every block.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import multiply
 from recurra.kernels.cpu.runtime.frames import Floats1, Floats2, Floats3, Floats4, Matrices, matrix_at
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, padded, zeros
-from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.memory import padded
+from recurra.kernels.cpu.runtime.team import RANK, Team, partial_sum, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.host import LANES
-from recurra.kernels.cpu.simd.vectors import Array, inlined, lanewise, load, store, vectors
-from recurra.kernels.cpu.tensors import as_rows, like, summed
+from recurra.kernels.cpu.simd.vectors import Array, add_rows, inlined, lanewise, load, store, vectors
 
 _WORK = 128  # What an element costs, in multiplications of a matrix product.
 _ROWS = 12  # Rows that stay in the cache between the maps and the gates.
@@ -80,61 +78,89 @@ def _backward(
     d_inputs: Matrices,
     d_columns: Floats4,
     d_weight: Floats4,
+    d_bias: Floats2,
     scratch: Floats3,
 ) -> None:
     for block in share(team, (len(d_gates) + _ROWS - 1) // _ROWS):
-        rows = slice(block * _ROWS, (block + 1) * _ROWS)
+        rows, part = slice(block * _ROWS, (block + 1) * _ROWS), partial_sum(team, d_bias, block >> 4)
+        add_rows(d_bias[part], d_gates[rows])
         for index in range(3):
-            x, sums = matrix_at(inputs, index // 2)[rows], d_weight[team[RANK], index]
+            x, sums = matrix_at(inputs, index // 2)[rows], d_weight[part, index]
             y, incoming = scratch[team[RANK], : len(x), : x.shape[1]], matrix_at(d_outputs, index)[rows]
             dx = matrix_at(d_inputs, index // 2)[rows]
             _map(y, x, columns[index], False)
             multiply(sums, d_gates[rows].T, y, sums, 1, incoming)
             multiply(y, d_gates[rows], weight[index], incoming, 1, dx)
             _map(dx, y, transposed[index], index == 1)
-            _add_outer(d_columns[team[RANK], index], y, x)
+            _add_outer(d_columns[part, index], y, x)
 
 
-def accepts(convolved: Tensor, x: Tensor, *weights: Tensor) -> bool:
-    return weights[0].shape[1:] == (4, 4)
+def _columns(planner: Planner, maps: Sequence[View], transposed: bool = False) -> View:
+    """(3, 4, width), from three maps (blocks, out, in)."""
+    axes = (1, 0, 2) if transposed else (2, 0, 1)
+    return planner.reshape(planner.stack([blocks.permute(*axes) for blocks in maps]), (3, 4, 4 * maps[0].shape[0]))
 
 
-def _columns(maps: Sequence[Tensor], transposed: bool = False) -> Tensor:
-    return torch.stack(list(maps)).permute((0, 2, 1, 3) if transposed else (0, 3, 1, 2)).flatten(2)
+def _by_map(planner: Planner, gate_weight: View) -> View:
+    return planner.reshape(gate_weight, (gate_weight.shape[0], 3, gate_weight.shape[1] // 3)).transpose(0, 1)
 
 
-def _by_map(gate_weight: Tensor) -> Tensor:
-    return gate_weight.reshape(len(gate_weight), 3, -1).transpose(0, 1)
-
-
-def forward(training: bool, convolved: Tensor, x: Tensor, *weights: Tensor) -> Any:
-    *maps, gate_weight, gate_bias = weights
-    outputs, gates = [empty(*x.shape) for _ in maps], empty(*x.shape[:-1], len(gate_weight))
-    parameters = _columns(maps), _by_map(gate_weight), gate_bias
-    matrices = [as_rows(tensor) for tensor in (convolved, x, *outputs, gates)]
-    _forward(threads_for(_WORK * x.numel()), matrices[:2], *parameters, matrices[2:5], matrices[5])
-    return [like(y, convolved) for y in (*outputs, gates)], ()
-
-
-def backward(gradients: Sequence[Any], tape: Any, needed: Any, convolved: Tensor, x: Tensor, *weights: Tensor) -> Any:
-    *maps, gate_weight, _ = weights
-    threads, width, gates = threads_for(_WORK * x.numel()), x.shape[-1], len(gate_weight)
-    incoming = [None if gradient is None else as_rows(gradient) for gradient in gradients]
-    d_gates = zeros(x.numel() // width, gates) if incoming[3] is None else incoming[3]
-    d_inputs = empty(*x.shape), empty(*x.shape)
-    d_columns, d_weight = zeros(threads, 3, 4, width), zeros(threads, 3, gates, width)
-    _backward(
-        threads,
-        [as_rows(convolved), as_rows(x)],
-        _columns(maps),
-        _columns(maps, transposed=True),
-        _by_map(gate_weight),
-        incoming[:3],
-        d_gates,
-        [as_rows(gradient) for gradient in d_inputs],
-        d_columns,
-        d_weight,
-        empty(threads, _ROWS, padded(width)),
+def forward(
+    planner: Planner,
+    training: bool,
+    convolved: View,
+    x: View,
+    query: View,
+    key: View,
+    value: View,
+    gate_weight: View,
+    gate_bias: View,
+) -> tuple[Sequence[View], Sequence[View]]:
+    outputs, gates = [planner.empty(*x.shape) for _ in range(3)], planner.empty(*x.shape[:-1], gate_weight.shape[0])
+    planner.call(
+        _forward,
+        planner.threads_for(_WORK * x.numel()),
+        [planner.rows(convolved), planner.rows(x)],
+        _columns(planner, (query, key, value)),
+        _by_map(planner, gate_weight),
+        gate_bias,
+        [planner.rows(y) for y in outputs],
+        planner.rows(gates),
     )
-    d_maps = [columns.t().reshape(-1, 4, 4) for columns in summed(d_columns)]
-    return *d_inputs, *d_maps, summed(d_weight).transpose(0, 1).flatten(1), d_gates.sum(0)
+    return (*outputs, gates), ()
+
+
+def backward(
+    planner: Planner,
+    gradients: Sequence[View | None],
+    tape: Sequence[View],
+    needed: Sequence[bool],
+    convolved: View,
+    x: View,
+    query: View,
+    key: View,
+    value: View,
+    gate_weight: View,
+    gate_bias: View,
+) -> Sequence[View | None]:
+    threads, width, gates = planner.threads_for(_WORK * x.numel()), x.shape[-1], gate_weight.shape[0]
+    rows, (*d_outputs, d_gates) = x.numel() // width, [gradient and planner.rows(gradient) for gradient in gradients]
+    d_inputs = planner.empty(*x.shape), planner.empty(*x.shape)
+    shapes = (3, 4, width), (3, gates, width), (gates,)
+    sums = [planner.partial_sums(threads, math.ceil(rows / _ROWS), *shape) for shape in shapes]
+    planner.call(
+        _backward,
+        threads,
+        [planner.rows(convolved), planner.rows(x)],
+        _columns(planner, (query, key, value)),
+        _columns(planner, (query, key, value), transposed=True),
+        _by_map(planner, gate_weight),
+        d_outputs,
+        d_gates or planner.zeros(rows, gates),
+        [planner.rows(gradient) for gradient in d_inputs],
+        *sums,
+        planner.empty(threads, _ROWS, padded(width)),
+    )
+    d_columns, d_weight, d_bias = map(planner.total, sums)
+    d_maps = [planner.reshape(d_columns[index].mT, query.shape) for index in range(3)]
+    return *d_inputs, *d_maps, planner.reshape(d_weight.transpose(0, 1), gate_weight.shape), d_bias

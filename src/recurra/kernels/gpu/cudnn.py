@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from recurra.equations import cells
+from recurra.kernels.arguments import ScanInputs, ScanOptions
 from recurra.kernels.gpu.launching import allows_tf32
 from recurra.kernels.reference.sequences import without_autocast
 from recurra.kernels.traced import TracedCell
@@ -22,10 +23,14 @@ _LAYERS: dict[type, Any] = {cells.LSTM: torch.lstm, cells.GRU: torch.gru, cells.
 _precision_lock = threading.RLock()
 
 
-def accepts(cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *tensors: Any) -> bool:
-    input_weight, lengths, resets = tensors[0], tensors[6], tensors[7]
-    plain = heads == 1 and not clip and input_weight is not None and lengths is None and resets is None
-    return plain and cell.cell in _LAYERS and torch.backends.cudnn.is_acceptable(x)
+def has_layer(cell: TracedCell, x: Tensor) -> bool:
+    return cell.cell in _LAYERS and torch.backends.cudnn.is_acceptable(x)
+
+
+def accepts(options: ScanOptions, inputs: ScanInputs[Tensor]) -> bool:
+    plain = options.heads == 1 and not options.clip and inputs.input_weight is not None
+    dense = inputs.lengths is None and inputs.resets is None
+    return plain and dense and has_layer(options.cell, inputs.x)
 
 
 @contextmanager
@@ -40,8 +45,9 @@ def _matmul_precision(x: Tensor) -> Iterator[None]:
             settings.fp32_precision = previous
 
 
-def _run(training: bool, cell: TracedCell, reverse: bool, x: Tensor, *tensors: Any) -> list[Tensor]:
-    input_weight, input_bias, recurrent_weight, recurrent_bias, projection, _, _, _, *state = tensors
+def _run(training: bool, options: ScanOptions, inputs: ScanInputs[Any]) -> list[Tensor]:
+    x, input_weight, input_bias, recurrent_weight, recurrent_bias, projection, _, _, _, state = inputs
+    cell, reverse = options.cell, options.reverse
     matrices = [input_weight, recurrent_weight[0], *([] if projection is None else [projection])]
     biases = [x.new_zeros(len(input_weight)) if bias is None else bias for bias in (input_bias, recurrent_bias)]
     # cuDNN wants one buffer with the matrices first; given anything else, PyTorch copies it and warns.
@@ -52,20 +58,18 @@ def _run(training: bool, cell: TracedCell, reverse: bool, x: Tensor, *tensors: A
 
     widths = [recurrent_weight.shape[2], len(input_weight) // cell.input_terms][: len(cell.initial)]
     fields = [field.to(x.dtype)[None].contiguous() for field in state or [x.new_zeros(len(x), n) for n in widths]]
-    options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": True}
+    settings = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": True}
     y, *final = _LAYERS[cell.cell](
-        x.flip(1) if reverse else x, fields if len(fields) > 1 else fields[0], weights, train=training, **options
+        x.flip(1) if reverse else x, fields if len(fields) > 1 else fields[0], weights, train=training, **settings
     )
     return [y.flip(1) if reverse else y, *(field[0].float() for field in final)]
 
 
-def forward(
-    training: bool, cell: TracedCell, heads: int, reverse: bool, clip: float, *tensors: Any
-) -> tuple[Sequence[Tensor], Sequence[Any]]:
-    inputs: list[Any] = [x if x is None else x.detach().requires_grad_(training and x.requires_grad) for x in tensors]
-    with torch.set_grad_enabled(training), _matmul_precision(tensors[0]):
-        outputs = _run(training, cell, reverse, *inputs)
-    return ([output.detach().clone() for output in outputs], (*inputs, *outputs)) if training else (outputs, ())
+def forward(training: bool, options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Sequence[Tensor], Sequence[Any]]:
+    leaves = [x if x is None else x.detach().requires_grad_(training and x.requires_grad) for x in inputs.flat()]
+    with torch.set_grad_enabled(training), _matmul_precision(inputs.x):
+        outputs = _run(training, options, ScanInputs.from_flat(leaves))
+    return ([output.detach().clone() for output in outputs], (*leaves, *outputs)) if training else (outputs, ())
 
 
 def backward(gradients: Sequence[Any], tape: Sequence[Any], needed: Sequence[bool], *_: Any) -> list[Any]:

@@ -56,7 +56,7 @@ def operand_dtype(cell: TracedCell, dtype: torch.dtype) -> torch.dtype:
     Rounding a term across a corner such as ReLU's changes its gradient outright, so cells with one stay in float32.
     The corner in sLSTM only picks the stabiliser, which cancels.
     """
-    cornered = any(step[0] in ("abs", "eq", "le", "lt", "maximum", "minimum") for step in cell.forward.steps)
+    cornered = any(step[0] in ("abs", "eq", "floor", "le", "lt", "maximum", "minimum") for step in cell.forward.steps)
     return torch.float32 if cornered and cell.cell not in cells.SLSTM.values() else dtype
 
 

@@ -21,7 +21,7 @@ _SPELLINGS = {
     "eq": "({} == {}).to(tl.float32)",
     "where": "tl.where({} != 0, {}, {})",
     "sqrt": "tl.sqrt_rn({})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "log")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "floor", "log")},
     **{name: f"{name}({{}})" for name in ("expm1", "log1p", "logsigmoid", "sigmoid", "tanh")},
     **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum")},
 }

@@ -1,4 +1,4 @@
-"""Launches the scan of any cell; `recurra.kernels.reference.scan` defines the arguments.
+"""Launches the scan of any cell; `recurra.kernels.arguments` defines the arguments.
 
 The products that span all of time, with the input weights and for the weights' gradients, are PyTorch's.
 """
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from recurra.kernels.arguments import ScanInputs, ScanOptions, head_width
 from recurra.kernels.gpu import scan_kernels
 from recurra.kernels.gpu.launching import (
     ON_CHIP_BYTES,
@@ -25,7 +26,6 @@ from recurra.kernels.gpu.launching import (
 from recurra.kernels.gpu.programs import device_function
 from recurra.kernels.program import Program
 from recurra.kernels.reference.sequences import fill_padding, reverse_resets, without_autocast
-from recurra.kernels.traced import TracedCell
 
 # Past this size of one head's weights, a program takes longer to read them than Python takes to launch a step.
 STREAMED_BYTES = 2 << 20
@@ -37,12 +37,9 @@ ROWS = scan_kernels.ROWS.value
 class _Call:
     """One call's arguments, and the layouts and launch plan that its two passes share."""
 
-    def __init__(self, cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *tensors: Any) -> None:
-        self.cell, self.heads, self.reverse, self.clip, self.x = cell, heads, reverse, clip, x
-        self.input_weight, self.input_bias, self.recurrent_weight, self.recurrent_bias = tensors[:4]
-        _, self.unit_params, self.lengths, self.resets, *self.state = tensors[4:]
-        terms = x.shape[2] if self.input_weight is None else self.input_weight.shape[0]
-        self.width, self.dtype = terms // (heads * cell.input_terms), operand_dtype(cell, x.dtype)
+    def __init__(self, options: ScanOptions, inputs: ScanInputs[Tensor]) -> None:
+        (self.cell, self.heads, self.reverse, self.clip), self.inputs, self.x = options, inputs, inputs.x
+        self.width, self.dtype = head_width(options, inputs), operand_dtype(options.cell, inputs.x.dtype)
 
     def per_step(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.x.new_empty(*self.x.shape[:2], self.heads, count, self.width, dtype=dtype)
@@ -69,12 +66,16 @@ class _Call:
         stepwise = not resident and (steps == 1 or weight_bytes > STREAMED_BYTES)
         shares, stride = tiles if resident or stepwise else 1, 1 if stepwise else turns
         step_bytes = (cell.forward.inputs + 1) * ROWS * tile * 4
-        lengths, resets = padding(x, self.lengths, self.resets)
-        if self.reverse and self.resets is not None:
-            resets = dense(reverse_resets(self.resets, self.lengths), torch.int8)
-        units = None if self.unit_params is None else self.unit_params.unflatten(1, (self.heads, width)).transpose(0, 1)
+        lengths, resets = padding(x, self.inputs.lengths, self.inputs.resets)
+        if self.reverse and self.inputs.resets is not None:
+            resets = dense(reverse_resets(self.inputs.resets, self.inputs.lengths), torch.int8)
+        units = (
+            None
+            if self.inputs.unit_params is None
+            else self.inputs.unit_params.unflatten(1, (self.heads, width)).transpose(0, 1)
+        )
         arguments |= {
-            "weights": dense(self.recurrent_weight, self.dtype),
+            "weights": dense(self.inputs.recurrent_weight, self.dtype),
             "unit_params": dense(units),
             "lengths": lengths,
             "resets": resets,
@@ -103,29 +104,31 @@ class _Call:
         return [field.flatten(1).clone(memory_format=torch.contiguous_format) for field in carried[turns % 2].unbind(2)]
 
 
-def accepts(cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *tensors: Any) -> bool:
-    return tensors[4] is None  # No projection.
+def accepts(options: ScanOptions, inputs: ScanInputs[Tensor]) -> bool:
+    return inputs.projection is None
 
 
-def empty_tape(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _Call(*arguments).tape()
+def empty_tape(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, Tensor]:
+    return _Call(options, inputs).tape()
 
 
-def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    call = _Call(*arguments)
+def forward(
+    training: bool, options: ScanOptions, inputs: ScanInputs[Tensor]
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    call = _Call(options, inputs)
     cell, x, dtype = call.cell, call.x, call.dtype
     with without_autocast(x):
-        inputs = x if call.input_weight is None else functional.linear(x.to(dtype), call.input_weight.to(dtype))
+        terms = x if inputs.input_weight is None else functional.linear(x.to(dtype), inputs.input_weight.to(dtype))
     outputs = x.new_empty(*x.shape[:2], call.heads * call.width)
     tape = call.tape() if training else ()
     final = call.launch(
         scan_kernels.forward,
         cell.forward,
         x.shape[1],
-        call.carrying(call.state or cell.initial),
-        inputs=dense(inputs, dtype),
-        input_bias=dense(call.input_bias),
-        recurrent_bias=dense(call.recurrent_bias),
+        call.carrying(inputs.state or cell.initial),
+        inputs=dense(terms, dtype),
+        input_bias=dense(inputs.input_bias),
+        recurrent_bias=dense(inputs.recurrent_bias),
         outputs=outputs,
         terms_tape=tape[0] if tape else None,
         state_tape=tape[1] if tape else None,
@@ -133,8 +136,14 @@ def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence
     return (outputs, *final), tape
 
 
-def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[bool], *arguments: Any) -> list[Any]:
-    call = _Call(*arguments)
+def backward(
+    gradients: Sequence[Any],
+    tape: Sequence[Tensor],
+    needed: Sequence[bool],
+    options: ScanOptions,
+    inputs: ScanInputs[Tensor],
+) -> Sequence[Tensor | None]:
+    call = _Call(options, inputs)
     cell, x, dtype, (d_outputs, *d_final) = call.cell, call.x, call.dtype, gradients
     d_inputs = call.per_step(cell.input_terms, dtype)
     d_recurrent = d_inputs if cell.summed else call.per_step(cell.recurrent_terms, dtype)
@@ -153,15 +162,18 @@ def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[
         clip=float(call.clip or inf),
     )
     d_inputs = d_inputs.flatten(2)
-    formulas = [
-        lambda: d_inputs if call.input_weight is None else d_inputs @ call.input_weight.to(dtype),
-        lambda: d_inputs.flatten(0, 1).T @ fill_padding(x, call.lengths).flatten(0, 1).to(dtype),
-        lambda: d_inputs.sum((0, 1), dtype=torch.float32),
-        lambda: torch.einsum("bthg,bthd->hgd", d_recurrent.flatten(3), tape[1][:, :, :, 0].to(dtype)),
-        lambda: d_recurrent.flatten(2).sum((0, 1), dtype=torch.float32),
-        lambda: None,
-        lambda: d_units.sum((0, 1)).transpose(0, 1).flatten(1),
-    ]
+    wanted, found = ScanInputs.from_flat(needed), {}
     with without_autocast(x):
-        found = [formula() if wanted else None for formula, wanted in zip(formulas, needed, strict=False)]
-    return [*found, None, None, *d_state[: len(call.state)]]
+        if wanted.input_weight:
+            found["input_weight"] = d_inputs.flatten(0, 1).T @ fill_padding(x, inputs.lengths).flatten(0, 1).to(dtype)
+        if wanted.input_bias:
+            found["input_bias"] = d_inputs.sum((0, 1), dtype=torch.float32)
+        if wanted.recurrent_weight:
+            fed_back = tape[1][:, :, :, 0].to(dtype)
+            found["recurrent_weight"] = torch.einsum("bthg,bthd->hgd", d_recurrent.flatten(3), fed_back)
+        if wanted.recurrent_bias:
+            found["recurrent_bias"] = d_recurrent.flatten(2).sum((0, 1), dtype=torch.float32)
+        if wanted.unit_params:
+            found["unit_params"] = d_units.sum((0, 1)).transpose(0, 1).flatten(1)
+        dx = d_inputs @ inputs.input_weight.to(dtype) if wanted.x and inputs.input_weight is not None else d_inputs
+    return ScanInputs(dx, **found, state=d_state[: len(inputs.state)]).flat()

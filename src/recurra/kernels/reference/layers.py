@@ -22,12 +22,11 @@ def block_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor
     return (y if bias is None else y + bias.to(y.dtype),)
 
 
-def query_key_value(convolved: Tensor, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+def query_key_value(
+    convolved: Tensor, x: Tensor, query: Tensor, key: Tensor, value: Tensor, gate_weight: Tensor, gate_bias: Tensor
+) -> tuple[Tensor, ...]:
     """q and k from `convolved` and v from `x`, by three block-diagonal weights; then a linear map of all three."""
-    *maps, gate_weight, gate_bias = weights
-    qkv = [
-        block_linear(source, weight, None)[0] for source, weight in zip((convolved, convolved, x), maps, strict=True)
-    ]
+    qkv = [block_linear(*pair, None)[0] for pair in ((convolved, query), (convolved, key), (x, value))]
     return *qkv, linear(torch.cat(qkv, -1), gate_weight, gate_bias, None)[0]
 
 

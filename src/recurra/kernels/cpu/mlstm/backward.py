@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from recurra.kernels.cpu.copying import copy_matrix
 from recurra.kernels.cpu.mlstm import chunks
 from recurra.kernels.cpu.mlstm.chunks import FLOOR
-from recurra.kernels.cpu.products import copy_matrix, multiply
+from recurra.kernels.cpu.padding import length_of
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.products import multiply
 from recurra.kernels.cpu.runtime.frames import Flags2, Floats2, Floats3, Floats4, Integers1, Integers2, Strided3
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.memory import empty, padded, zeros
+from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd import vectors as simd
 from recurra.kernels.cpu.simd.vectors import Array, inlined, lane_numbers, load, products, splat, store, total, where
-from recurra.kernels.cpu.tensors import length_of
 
 _CHUNK = 32
 # The matrices of a thread's scratch.
@@ -223,33 +225,36 @@ def _backward(
 
 
 def backward(
-    gradients: Sequence[Any],
-    tape: Any,
-    needed: Any,
+    planner: Planner,
+    gradients: Sequence[View | None],
+    tape: Sequence[View],
+    needed: Sequence[bool],
     exp_forget: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    i: Tensor,
-    f: Tensor,
-    lengths: Any,
-    resets: Any,
-    *state: Any,
-) -> Any:
-    (batch, steps, heads, key_width), value_width = q.shape, v.shape[3]
-    threads, chunk = chunks.plan(q, v, _CHUNK)
+    q: View,
+    k: View,
+    v: View,
+    i: View,
+    f: View,
+    lengths: View | None,
+    resets: View | None,
+    *state: View,
+) -> Sequence[View | None]:
+    (batch, steps, heads, key_width), value_width, empty = q.shape, v.shape[3], planner.empty
+    threads, chunk = chunks.threads_and_chunk(planner, q, v, _CHUNK)
     d_vectors = empty(*q.shape), empty(*k.shape), empty(*v.shape)
-    d_gates = empty(batch, heads, steps), empty(batch, heads, steps)
+    di, df = empty(batch, heads, steps), empty(batch, heads, steps)
     d_state = [empty(*field.shape) for field in state]
     scratch = (
         empty(threads, chunks.GATE_ROWS, padded(steps)),
-        torch.empty(threads, steps + 1, dtype=torch.int64, device="cpu"),
+        empty(threads, steps + 1, dtype=torch.int64),
         empty(threads, steps // chunk + 2, value_width + 1, padded(key_width)),  # The last holds the state's gradient.
         empty(threads, key_width, padded(value_width)),
         empty(threads, _MATRICES, chunk + 1, padded(max(chunk + 1, key_width, value_width))),
         empty(threads, key_width + value_width, chunk),
     )
     inputs = (q, k, v, i, f, lengths, resets, *(state or (None,) * 3))
-    incoming = zeros(*v.shape) if gradients[0] is None else gradients[0], *gradients[1:3]
-    _backward(threads, exp_forget, *inputs, *incoming, *d_vectors, *d_gates, *(d_state or (None,) * 3), *scratch)
-    return *d_vectors, d_gates[0].mT, d_gates[1].mT, None, None, *d_state
+    dh, d_final_c, d_final_n, _ = gradients
+    incoming = dh or planner.zeros(*v.shape), d_final_c, d_final_n
+    results = *d_vectors, di, df, *(d_state or (None,) * 3)
+    planner.call(_backward, threads, exp_forget, *inputs, *incoming, *results, *scratch)
+    return *d_vectors, di.mT, df.mT, None, None, *d_state

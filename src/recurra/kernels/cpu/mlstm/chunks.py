@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from recurra.equations.gating import MLSTM_EPSILON
-from recurra.kernels.cpu.runtime.launch import threads_for
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.vectors import (
     Array,
     exp,
@@ -23,12 +22,12 @@ from recurra.kernels.cpu.simd.vectors import (
 KEEP, WRITE, FLOOR = range(GATE_ROWS := 3)  # The rows of a thread's gates.
 
 
-def plan(q: Tensor, v: Tensor, chunk: int) -> tuple[int, int]:
+def threads_and_chunk(planner: Planner, q: View, v: View, chunk: int) -> tuple[int, int]:
     """How many threads to use, and how many steps a chunk has: `chunk`, or more if the memory is large."""
     batch, steps, heads, key_width = q.shape
     memory = key_width * v.shape[3]
     chunk *= 1 if memory <= 128 * 128 else 2
-    return threads_for(batch * heads * (steps + 4) * (2 * memory + 4096), batch * heads), min(chunk, steps)
+    return planner.threads_for(batch * heads * (steps + 4) * (2 * memory + 4096), batch * heads), min(chunk, steps)
 
 
 @inlined

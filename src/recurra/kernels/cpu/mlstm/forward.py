@@ -1,19 +1,20 @@
 """mLSTM's forward pass."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
-from torch import Tensor
-
+from recurra.kernels.cpu.copying import copy_matrix
 from recurra.kernels.cpu.mlstm import chunks
 from recurra.kernels.cpu.mlstm.chunks import FLOOR
-from recurra.kernels.cpu.products import copy_matrix, multiply
+from recurra.kernels.cpu.padding import length_of
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.products import multiply
 from recurra.kernels.cpu.runtime.frames import Flags2, Floats2, Floats3, Floats4, Integers1, Strided3
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.memory import empty, next_state, padded
+from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.vectors import Array, copy, fill, inlined, load, products, splat, store, total, vectors
-from recurra.kernels.cpu.tensors import length_of, like
 
 _CHUNK = 16
 _VALUES, _KEYS, _SCORES, _WEIGHTS = range(_MATRICES := 4)  # A thread's scratch.
@@ -105,24 +106,25 @@ def _forward(
 
 
 def forward(
+    planner: Planner,
     training: bool,
     exp_forget: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    i: Tensor,
-    f: Tensor,
-    lengths: Any,
-    resets: Any,
-    *state: Any,
-) -> Any:
-    (batch, steps, heads, key_width), (threads, chunk) = q.shape, chunks.plan(q, v, _CHUNK)
-    h, state, shape = empty(*v.shape), state or (None,) * 3, (batch, heads, key_width, v.shape[3])
-    final = [next_state(field, *shape[:rank]) for field, rank in zip(state, (4, 3, 2), strict=True)]
+    q: View,
+    k: View,
+    v: View,
+    i: View,
+    f: View,
+    lengths: View | None,
+    resets: View | None,
+    *state: View,
+) -> tuple[Sequence[View], Sequence[View]]:
+    (batch, steps, heads, key_width), (threads, chunk) = q.shape, chunks.threads_and_chunk(planner, q, v, _CHUNK)
+    h, start, shape = planner.empty(*v.shape), state or (None,) * 3, (batch, heads, key_width, v.shape[3])
+    final = [planner.empty(*shape[:rank], may_overwrite=field) for field, rank in zip(start, (4, 3, 2), strict=True)]
     scratch = (
-        empty(threads, chunks.GATE_ROWS, padded(steps)),
-        empty(threads, _MATRICES, chunk + 1, padded(max(chunk, *shape[2:]))),
-        empty(threads, key_width, chunk),
+        planner.empty(threads, chunks.GATE_ROWS, padded(steps)),
+        planner.empty(threads, _MATRICES, chunk + 1, padded(max(chunk, *shape[2:]))),
+        planner.empty(threads, key_width, chunk),
     )
-    _forward(threads, exp_forget, q, k, v, i, f, lengths, resets, *state, h, *final, *scratch)
-    return (like(h, q), *final), ()
+    planner.call(_forward, threads, exp_forget, q, k, v, i, f, lengths, resets, *start, h, *final, *scratch)
+    return (h, *final), ()

@@ -1,1 +1,1 @@
-"""Compiling, caching, launching and replaying kernels."""
+"""Compiling, caching and launching kernels."""

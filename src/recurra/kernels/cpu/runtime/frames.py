@@ -5,7 +5,7 @@ gains leading axes, as in broadcasting, and None arrives as an array of no eleme
 """
 
 import itertools
-from array import array
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -16,95 +16,92 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.lanes import I64
 from recurra.kernels.cpu.simd.tiles import Grid
 
 WORDS = types.CPointer(types.int64)
 _ELEMENTS = {
     torch.float32: types.float32,
+    torch.float64: types.float64,
     torch.bfloat16: types.uint16,
     torch.int64: types.int64,
     torch.bool: types.boolean,
 }
 
 
-class Layout(NamedTuple):
-    """What a kernel expects of an array. A tensor that differs is copied to fit."""
+class ArrayKind(NamedTuple):
+    """What a kernel expects of an array."""
 
     rank: int
     dtype: torch.dtype = torch.float32
     adjacent: bool = True  # Whether the last axis must have stride 1.
 
 
-Floats1 = Annotated[Any, Layout(1)]
-Floats2 = Annotated[Any, Layout(2)]
-Floats3 = Annotated[Any, Layout(3)]
-Floats4 = Annotated[Any, Layout(4)]
-Strided2 = Annotated[Any, Layout(2, adjacent=False)]
-Strided3 = Annotated[Any, Layout(3, adjacent=False)]
-Strided4 = Annotated[Any, Layout(4, adjacent=False)]
-Narrow3 = Annotated[Any, Layout(3, torch.bfloat16, adjacent=False)]
-Integers1 = Annotated[Any, Layout(1, torch.int64)]
-Integers2 = Annotated[Any, Layout(2, torch.int64)]
-Flags2 = Annotated[Any, Layout(2, torch.bool, adjacent=False)]
+Floats1 = Annotated[Any, ArrayKind(1)]
+Floats2 = Annotated[Any, ArrayKind(2)]
+Floats3 = Annotated[Any, ArrayKind(3)]
+Floats4 = Annotated[Any, ArrayKind(4)]
+Strided2 = Annotated[Any, ArrayKind(2, adjacent=False)]
+Strided3 = Annotated[Any, ArrayKind(3, adjacent=False)]
+Strided4 = Annotated[Any, ArrayKind(4, adjacent=False)]
+Narrow2 = Annotated[Any, ArrayKind(2, torch.bfloat16)]
+Narrow3 = Annotated[Any, ArrayKind(3, torch.bfloat16, adjacent=False)]
+Integers1 = Annotated[Any, ArrayKind(1, torch.int64)]
+Integers2 = Annotated[Any, ArrayKind(2, torch.int64)]
+Integers3 = Annotated[Any, ArrayKind(3, torch.int64)]
+Flags2 = Annotated[Any, ArrayKind(2, torch.bool, adjacent=False)]
 
+# These two are written into the frame, after the other arguments.
 Matrices = Annotated[Any, list]  # Any number of Floats2, to be read with `matrix_at`.
+Numbers = Annotated[Any, tuple]  # Any number of Python floats.
 
-Kind = Any  # A Layout; the type int, bool, float or list; or a NamedTuple of integers.
-_TABLE = Layout(2, torch.int64)  # A list arrives as a table, each row of which is a matrix's frame.
-_MATRIX = Layout(2)
+Kind = Any  # An ArrayKind; the type int, bool, float, list or tuple; or a NamedTuple of integers.
+_IN_FRAME = {list: ArrayKind(2, torch.int64), tuple: ArrayKind(1, torch.float64)}
+_MATRIX, _MATRIX_WORDS = ArrayKind(2), 5
 
 
 def kind_of(annotation: Any) -> Kind:
     return annotation.__metadata__[0] if hasattr(annotation, "__metadata__") else annotation
 
 
-def _format(kind: Kind) -> str:
-    kind = _TABLE if kind is list else kind
-    if isinstance(kind, Layout):
-        return "q" * (1 + 2 * kind.rank)
-    return "d" if kind is float else "q" * len(getattr(kind, "_fields", "1"))
+def _array_words(rank: int, view: View | None) -> tuple[Any, ...]:
+    if view is None:
+        return (0,) * (1 + 2 * rank)
+    missing = rank - len(view.shape)
+    assert missing >= 0
+    return (view, *(1,) * missing, *view.shape, *(0,) * missing, *view.strides)
 
 
-def frame_format(kinds: Sequence[Kind]) -> str:
-    """The frame's format, as `struct` spells it."""
-    return "".join(map(_format, kinds))
+def _float_words(*numbers: float) -> tuple[int, ...]:
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
-def frame_values(kinds: Sequence[Kind], arguments: Sequence[Any], alive: list[Any]) -> list[Any]:
-    """The words of a frame. The tensors that they point into are added to `alive`."""
+def frame_words(kinds: Sequence[Kind], arguments: Sequence[Any]) -> list[Any]:
+    """The words of a frame. Views, kernels and dynamic extents stand in for addresses and values yet to come."""
     words: list[Any] = []
+    appendices = []
     for kind, value in zip(kinds, arguments, strict=True):
-        if type(kind) is not Layout:
-            if kind is list:
-                alive.append(table := array("q", frame_values([_MATRIX] * len(value), value, alive)))
-                words += (table.buffer_info()[0], len(value), 5, 5, 1)
-            elif isinstance(value, tuple):
-                words += value
-            else:
-                words.append(value)
-            continue
-        rank, dtype, adjacent = kind
-        if value is None:
-            words += (0,) * (1 + 2 * rank)
-            continue
-        if value.dtype is not dtype:
-            value = value.to(dtype)
-        shape, strides = value.shape, value.stride()
-        if adjacent and strides[-1] != 1:
-            value = value.clone(memory_format=torch.contiguous_format)
-            strides = value.stride()
-        alive.append(value)
-        missing = rank - len(strides)
-        if missing:
-            words += (value.data_ptr(), *(1,) * missing, *shape, *(0,) * missing, *strides)
+        if type(kind) is ArrayKind:
+            words += _array_words(kind.rank, value)
+        elif kind is list:
+            appendices.append((len(words), [word for matrix in value for word in _array_words(2, matrix)]))
+            words += (0, len(value), _MATRIX_WORDS, _MATRIX_WORDS, 1)
+        elif kind is tuple:
+            appendices.append((len(words), list(_float_words(*value))))
+            words += (0, len(value), 1)
+        elif kind is float:
+            words += _float_words(value)
         else:
-            words += (value.data_ptr(), *shape, *strides)
+            words += value if isinstance(value, tuple) else (value,)
+    for position, appendix in appendices:
+        words[position] = len(words)
+        words += appendix
     return words
 
 
 def _numba_type(kind: Kind) -> Any:
-    if isinstance(kind, Layout):
+    if isinstance(kind, ArrayKind):
         return types.Array(_ELEMENTS[kind.dtype], kind.rank, "A")
     if hasattr(kind, "_fields"):
         return types.NamedUniTuple(types.int64, len(kind._fields), kind)
@@ -116,7 +113,7 @@ def _read(context: Any, builder: Any, words: Iterator[Any], kind: Kind) -> Any:
         return builder.fptrunc(builder.bitcast(next(words), ir.DoubleType()), ir.FloatType())
     if kind in (int, bool):
         return context.cast(builder, next(words), types.int64, _numba_type(kind))
-    if not isinstance(kind, Layout):
+    if not isinstance(kind, ArrayKind):
         return context.make_tuple(builder, _numba_type(kind), [next(words) for _ in kind._fields])
     view, size = context.make_array(_numba_type(kind))(context, builder), I64(kind.dtype.itemsize)
     data = builder.inttoptr(next(words), view.data.type)
@@ -132,12 +129,17 @@ def _words(builder: Any, frame: Any) -> Iterator[Any]:
 
 def frame_reader(kinds: Sequence[Kind]) -> Any:
     """An intrinsic that turns a frame into the tuple of its arguments."""
-    kinds = [_TABLE if kind is list else kind for kind in kinds]
-    result = types.BaseTuple.from_types([_numba_type(kind) for kind in kinds])
+    result = types.BaseTuple.from_types([_numba_type(_IN_FRAME.get(kind, kind)) for kind in kinds])
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = _words(builder, values[0])
-        return context.make_tuple(builder, result, [_read(context, builder, words, kind) for kind in kinds])
+        words, arguments = _words(builder, values[0]), []
+        for kind in kinds:
+            if kind in _IN_FRAME:  # In place of an address it has a position in the frame.
+                address = builder.ptrtoint(builder.gep(values[0], [next(words)]), I64)
+                arguments.append(_read(context, builder, itertools.chain([address], words), _IN_FRAME[kind]))
+            else:
+                arguments.append(_read(context, builder, words, kind))
+        return context.make_tuple(builder, result, arguments)
 
     return intrinsic(lambda _, frame: (result(WORDS), build))
 
@@ -151,23 +153,13 @@ def matrix_at(_: Any, matrices: Any, index: Any) -> Any:
     return _numba_type(_MATRIX)(matrices, types.intp), build
 
 
-@intrinsic
-def matrix_from(_: Any, address: Any, rows: Any, columns: Any) -> Any:
-    """The contiguous matrix at an address."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _read(context, builder, iter([*values, values[2], I64(1)]), _MATRIX)
-
-    return _numba_type(_MATRIX)(*[types.int64] * 3), build
-
-
 def write_frame(context: Any, builder: Any, kinds: Sequence[Kind], given: Sequence[Any], values: Sequence[Any]) -> Any:
     """Build a frame on the stack, for one kernel's call of another. Arrays left out at the end are absent."""
     words = []
     for kind, actual, value in itertools.zip_longest(kinds, given, values, fillvalue=types.none):
         if kind is float:
             words.append(builder.bitcast(context.cast(builder, value, actual, types.float64), I64))
-        elif not isinstance(kind, Layout):
+        elif not isinstance(kind, ArrayKind):
             words.append(context.cast(builder, value, actual, types.int64))
         elif actual == types.none:
             words += [I64(0)] * (1 + 2 * kind.rank)

@@ -1,12 +1,12 @@
 """Kernels: Numba functions that a team of threads runs on tensors."""
 
 import inspect
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -14,10 +14,8 @@ from numba.extending import intrinsic
 from recurra.kernels.cpu.runtime import frames
 from recurra.kernels.cpu.runtime.cache import compile_function
 from recurra.kernels.cpu.runtime.frames import WORDS, Kind
-from recurra.kernels.cpu.runtime.launch import CALL_WORDS, call_kernel, prepare, runner, solo_header
-from recurra.kernels.cpu.simd.lanes import I64
+from recurra.kernels.cpu.simd.lanes import I64, call
 from recurra.kernels.cpu.simd.vectors import inlined
-from recurra.kernels.recording import recording
 
 _ROUTINES: list["Kernel"] = []
 _compiling = threading.RLock()
@@ -34,7 +32,6 @@ class Kernel:
 
     def __init__(self, name: str, function: Callable[..., None], kinds: Sequence[Kind]) -> None:
         self.name, self.function, self.kinds = name, function, kinds
-        self._format = struct.Struct("q" * CALL_WORDS + frames.frame_format(kinds))
         self._compiled: Any = None
 
     @property
@@ -49,27 +46,27 @@ class Kernel:
                 )
         return self._compiled.address
 
-    def __call__(self, threads: int, *arguments: Any) -> None:
-        alive: list[Any] = []
-        words = frames.frame_values(self.kinds, arguments, alive)
-        call = self._format.pack(self.address, self._format.size // 8, threads, *words)
-        prepare(call, threads)()
-        if recording.current is not None:
-            recording.current.note_call(call, threads, alive)
-
-    def bound(self, *words: int) -> Callable[..., None]:
-        """The cheapest way to call this kernel on one thread: a function of the words that follow `words`."""
-        start = (self.address, self._format.size // 8, 1, *words)
-        head, run = solo_header(self._format.size) + struct.pack(f"{len(start)}q", *start), runner()[1]
-        pack = struct.Struct(self._format.format[len(start) :]).pack
-        return lambda *rest: run(head + pack(*rest))
+    def __repr__(self) -> str:
+        return self.name
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Make a kernel of a function whose first parameter is its team. Callers pass a thread count in its place."""
+    """Make a kernel of a function whose first parameter is its team. Plans give a thread count in its place."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     name = f"{function.__module__}.{function.__name__}".replace(".", "_")
     return Kernel(name, function, [frames.kind_of(parameter.annotation) for parameter in parameters])
+
+
+def call_kernel(builder: Any, function: Any, frame: Any, team: Sequence[Any]) -> None:
+    """Emit the call of a kernel, given by name or by address."""
+    words = cgutils.alloca_once(builder, I64, size=len(team))
+    for index, word in enumerate(team):
+        builder.store(word, builder.gep(words, [I64(index)]))
+    if isinstance(function, str):
+        call(builder, function, ir.VoidType(), frame, words)
+    else:
+        kind = ir.FunctionType(ir.VoidType(), [frame.type, words.type])
+        builder.call(builder.inttoptr(function, kind.as_pointer()), [frame, words])
 
 
 def emit_solo_call(context: Any, builder: Any, function: Any, kinds: Sequence[Kind], given: Any, values: Any) -> None:
@@ -87,7 +84,7 @@ def routine(function: Callable[..., None]) -> Any:
         emit_solo_call(context, builder, shared.name, shared.kinds, signature.args[0], values[0])
 
     @intrinsic
-    def call(_: Any, *arguments: Any) -> Any:
+    def call_routine(_: Any, *arguments: Any) -> Any:
         return types.void(types.StarArgTuple.from_types(arguments)), build
 
-    return call
+    return call_routine

@@ -1,14 +1,19 @@
-"""Run a list of kernel calls on PyTorch's own OpenMP threads, or on a thread pool where those cannot be reached.
+"""Run a plan on PyTorch's own OpenMP threads, or on a thread pool where those cannot be reached.
 
 Numba's threading layer is avoided: it competes with PyTorch's spinning workers, and does not survive a fork.
+
+A plan is encoded once, as 64-bit words. A word that depends on the launch, such as an address, has a relocation: the
+number of a binding and a factor, whose product is added to the word. A launch hands over a job, which holds the
+bindings, and each thread relocates the frames of its calls on its own stack.
 """
 
 import ctypes
-import os
 import struct
-from collections.abc import Callable
+from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,16 +21,24 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
 
+from recurra.kernels import forks
+from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.cache import compile_function
-from recurra.kernels.cpu.runtime.frames import WORDS
+from recurra.kernels.cpu.runtime.frames import WORDS, frame_words
+from recurra.kernels.cpu.runtime.kernel import Kernel, call_kernel
+from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, LENGTH, Call, Plan
 from recurra.kernels.cpu.runtime.team import call_address
+from recurra.kernels.cpu.runtime.views import Dynamic, View
 from recurra.kernels.cpu.simd.host import IS_X86
 from recurra.kernels.cpu.simd.lanes import I32, I64, call
 
-# A plan is a header and then calls. A call is its kernel's address, its own length, its most threads, and a frame.
-_HEADER = struct.Struct("5q")  # Rank, size, barrier, whether the first two are functions, and the calls' length.
-CALL_WORDS = 3
+# A job's words. On OpenMP the first two are functions that return the rank and the size.
+_RANK, _SIZE, _BARRIER, _START, _END, _FRAME_WORDS, _BINDINGS = range(7)
+_JOB_HEADER = struct.Struct(f"{_BINDINGS}q")
+# A call's words, which its frame and then its relocations follow.
+_KERNEL, _LANE, _MEMBERS, _WAITS, _WORDS, _RELOCATIONS, _FRAME = range(7)
 _FLUSH_DENORMALS = 0x8040
 
 
@@ -40,51 +53,31 @@ def _find_openmp() -> Any:
 
 
 openmp = _find_openmp()
-# Fewer multiplications than this do not pay for waking a thread.
-_WORK_PER_THREAD = 100_000 if openmp else 4_000_000
 _pool = ThreadPoolExecutor(thread_name_prefix="recurra")
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True  # The parent's threads are gone, and OpenMP would wait for them forever.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+_address_of = torch._C.TensorBase.data_ptr
 
 
 def all_threads() -> int:
-    return 1 if _forked else torch.get_num_threads()
-
-
-def threads_for(work: int, tasks: int = 1 << 30) -> int:
-    """How many threads suit a job of about `work` multiplications that splits into at most `tasks` parts."""
-    if work < 2 * _WORK_PER_THREAD:
-        return 1
-    return max(1, min(all_threads(), tasks, work // _WORK_PER_THREAD))
-
-
-def call_kernel(builder: Any, function: Any, frame: Any, team: list[Any]) -> None:
-    """Emit the call of a kernel, given by name or by address."""
-    words = cgutils.alloca_once(builder, I64, size=len(team))
-    for index, word in enumerate(team):
-        builder.store(word, builder.gep(words, [I64(index)]))
-    if isinstance(function, str):
-        call(builder, function, ir.VoidType(), frame, words)
-    else:
-        kind = ir.FunctionType(ir.VoidType(), [frame.type, words.type])
-        builder.call(builder.inttoptr(function, kind.as_pointer()), [frame, words])
+    """In a forked process the parent's threads are gone, and OpenMP would wait for them forever."""
+    return 1 if forks.is_child else torch.get_num_threads()
 
 
 @intrinsic
-def _call_at(_: Any, plan: Any, position: Any, rank: Any, size: Any, barrier: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        start = builder.gep(values[0], [values[1]])
-        call_kernel(builder, builder.load(start), builder.gep(start, [I64(CALL_WORDS)]), values[2:])
+def _words_at(_: Any, address: Any) -> Any:
+    return WORDS(types.int64), lambda context, builder, _, values: builder.inttoptr(values[0], I64.as_pointer())
 
-    return types.void(WORDS, *[types.int64] * 4), build
+
+@intrinsic
+def _stack_words(_: Any, count: Any) -> Any:
+    return WORDS(types.int64), lambda context, builder, _, values: builder.alloca(I64, values[0])
+
+
+@intrinsic
+def _call_at(_: Any, address: Any, frame: Any, rank: Any, size: Any, barrier: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        call_kernel(builder, values[0], values[1], values[2:])
+
+    return types.void(types.int64, WORDS, *[types.int64] * 3), build
 
 
 @intrinsic
@@ -104,60 +97,103 @@ def _swap_float_mode(_: Any, kept: Any, added: Any) -> Any:
     return types.int32(types.int32, types.int32), build
 
 
-def _run_plan(plan: Any) -> None:
-    rank, size, barrier = plan[0], plan[1], plan[2]
-    if plan[3]:  # OpenMP may grant fewer threads than were asked for.
+def _run_job(job: Any) -> None:
+    rank, size, barrier = job[_RANK], job[_SIZE], job[_BARRIER]
+    if barrier:  # OpenMP may grant fewer threads than were asked for.
         rank, size = call_address(rank), call_address(size)
     mode = _swap_float_mode(-1, _FLUSH_DENORMALS)
-    position, end, previous = 5, 5 + plan[4], 0
-    while position < end:
-        members = min(size, plan[position + 2])
-        if previous and max(previous, members) > 1:
+    frame, address = _stack_words(job[_FRAME_WORDS]), job[_START]
+    while address < job[_END]:
+        words = _words_at(address)
+        relocations = _FRAME + words[_WORDS]
+        end = relocations + 3 * words[_RELOCATIONS]
+        if words[_WAITS] and barrier:
             call_address(barrier)
-        if rank < members:
-            _call_at(plan, position, rank, members, barrier)
-        position, previous = position + plan[position + 1], members
+        member, members = rank - min(words[_LANE], size - 1), min(size, words[_MEMBERS])
+        if 0 <= member < members:
+            for index in range(words[_WORDS]):
+                frame[index] = words[_FRAME + index]
+            for index in range(relocations, end, 3):
+                frame[words[index]] += job[_BINDINGS + words[index + 1]] * words[index + 2]
+            _call_at(words[_KERNEL], frame, member, members, barrier)
+        address += 8 * end
     _swap_float_mode(0, mode)
 
 
 @cache
-def runner() -> tuple[Any, Any]:
-    """The compiled function that runs a plan, and its Python wrapper."""
-    function = compile_function("run_plan", _run_plan, types.void(WORDS))
+def _runner() -> tuple[Any, Any]:
+    """The compiled function that runs a job, and its Python wrapper."""
+    function = compile_function("run_job", _run_job, types.void(WORDS))
     return function, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(function.address)
 
 
-def _run_on_pool(calls: bytes, threads: int) -> None:
-    """With no barrier at hand, the team meets by returning to Python after each call."""
-    run, words = runner()[1], memoryview(calls).cast("q")
-    while words:
-        one, size = words[: words[1]], min(threads, words[2])
-        plans = [_HEADER.pack(rank, size, 0, False, len(one)) + one for rank in range(size)]
-        others = [_pool.submit(run, plan) for plan in plans[1:]]
-        try:
-            run(plans[0])
-        finally:  # Even on Ctrl-C, the buffers must outlive the threads that write to them.
-            for other in others:
-                other.result()
-        words = words[len(one) :]
+def _is_parallel(call: Call) -> bool:
+    return call.threads > 1 or call.lane is not None
 
 
-def _on_team(calls: bytes, most: int) -> Callable[[], None]:
-    # Even for a small job the team has every thread: OpenMP ends those left out, and must then start them again.
-    if openmp is None:
-        return lambda: _run_on_pool(calls, min(most, all_threads()))
-    (parallel, addresses), address = openmp, runner()[0].address
-    plan = _HEADER.pack(*addresses, True, len(calls) // 8) + calls
-    return lambda: prepare(calls, 1)() if _forked else parallel(address, plan, min(most, torch.get_num_threads()), 0)
+def _encode(plan: Plan, call: Call, previous: Call) -> list[int]:
+    frame, relocations = frame_words(call.kernel.kinds, call.arguments), []
+    for index, word in enumerate(frame):
+        if type(word) is View:
+            binding, offset = plan.places[word.buffer]
+            frame[index] = offset + word.offset * word.dtype.itemsize
+            relocations += index, binding, 1
+        elif type(word) is Dynamic:
+            frame[index] = 0
+            relocations += index, LENGTH, word.factor
+        elif type(word) is Kernel:
+            frame[index] = word.address
+    waits = call.stage != previous.stage and (_is_parallel(call) or _is_parallel(previous))
+    header = call.kernel.address, call.lane or 0, call.threads, waits, len(frame), len(relocations) // 3
+    return [*header, *frame, *relocations]
 
 
-def prepare(calls: bytes, threads: int) -> Callable[[], None]:
-    """A function that runs the calls in order. None of them asks for more than `threads`."""
-    if threads == 1:
-        return partial(runner()[1], solo_header(len(calls)) + calls)
-    return _on_team(calls, all_threads())
+class Launcher:
+    """A plan, compiled and encoded. It may be called from several threads at once."""
 
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self._words, self._starts = plan, array("q"), [0]
+        for previous, current in pairwise([*plan.calls[:1], *plan.calls]):
+            self._words.extend(_encode(plan, current, previous))
+            self._starts.append(8 * len(self._words))
+        self._frame_words = max((self._words[start // 8 + _WORDS] for start in self._starts[:-1]), default=0)
+        self._threads = plan.threads if any(map(_is_parallel, plan.calls)) else 1
+        self._pack = struct.Struct(f"{FIRST_TENSOR + plan.tensors}q").pack
+        self._scratch_bytes, (self._function, self._run) = plan.scratch_bytes, _runner()
+        self._solo_header = self._header((0, 1, 0), 0, len(plan.calls))
+        self._team_header = openmp and self._header(openmp[1], 0, len(plan.calls))
 
-def solo_header(size: int) -> bytes:
-    """The start of a plan for one thread, with `size` bytes of calls."""
-    return _HEADER.pack(0, 1, 0, False, size // 8)
+    def _header(self, team: Sequence[int], first_call: int, end_call: int) -> bytes:
+        base = self._words.buffer_info()[0]
+        return _JOB_HEADER.pack(
+            *team, base + self._starts[first_call], base + self._starts[end_call], self._frame_words
+        )
+
+    def __call__(self, tensors: Sequence[Tensor], length: int = 0) -> None:
+        """Run on `tensors`, whose addresses are read now. The caller has checked that they are as the plan expects."""
+        if self._scratch_bytes <= memory.THREAD_SCRATCH_BYTES:
+            scratch_address = memory.thread_scratch.address
+        else:
+            scratch = memory.pooled((self._scratch_bytes // 4,), (1,))
+            scratch_address = scratch.data_ptr()
+        bindings = self._pack(scratch_address, length, *map(_address_of, tensors))
+        # Even for a small job the team has every thread: OpenMP ends those left out, and must then start them again.
+        threads = 1 if self._threads == 1 else min(self._threads, all_threads())
+        if threads == 1:
+            self._run(self._solo_header + bindings)
+        elif openmp:
+            openmp[0](self._function.address, self._team_header + bindings, threads, 0)
+        else:
+            self._run_on_pool(bindings, threads)
+
+    def _run_on_pool(self, bindings: bytes, threads: int) -> None:
+        """With no barrier at hand, the team meets by returning to Python after each call."""
+        for index, current in enumerate(self.plan.calls):
+            size = min(threads, current.threads)
+            jobs = [self._header((rank, size, 0), index, index + 1) + bindings for rank in range(size)]
+            others = [_pool.submit(self._run, job) for job in jobs[1:]]
+            try:
+                self._run(jobs[0])
+            finally:  # Even on Ctrl-C, the buffers must outlive the threads that write to them.
+                for other in others:
+                    other.result()

@@ -1,10 +1,11 @@
-"""Buffers for kernels.
+"""Memory for kernels.
 
 The system takes back a large block as soon as it is freed, and the page faults of touching the next one can cost
 more than the kernel that fills it. So large blocks are kept for reuse, up to a limit.
 """
 
 import math
+import threading
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -13,20 +14,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recurra.kernels.recording import recording
-
-_SMALL = 1 << 15  # Elements; the system's allocator reuses blocks below this.
+SMALLEST_POOLED = 1 << 15  # Elements; the system's allocator reuses blocks below this.
+THREAD_SCRATCH_BYTES = 4 << 20
 _IDLE_LIMIT = 1 << 30  # Bytes
 _ALIGNMENT = 64
-_CPU = torch.device("cpu")
 _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 _freed_sizes: set[int] = set()
 
 
+def _aligned_block(size: int) -> np.ndarray:
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]
+
+
+class _ThreadScratch(threading.local):
+    """The scratch memory of small plans. Each Python thread has its own, and pays only for the pages it touches."""
+
+    def __init__(self) -> None:
+        self.block = _aligned_block(THREAD_SCRATCH_BYTES)
+        self.address = self.block.ctypes.data
+
+
+thread_scratch = _ThreadScratch()
+
+
+def idle_bytes() -> int:
+    return sum(size * len(blocks) for size, blocks in list(_idle.items()))
+
+
 def _release(block: np.ndarray) -> None:
-    size = block.nbytes
-    if size < _IDLE_LIMIT >> 10 or size + sum(n * len(blocks) for n, blocks in list(_idle.items())) <= _IDLE_LIMIT:
-        _idle[size].append(block)
+    if block.nbytes + idle_bytes() <= _IDLE_LIMIT:
+        _idle[block.nbytes].append(block)
 
 
 def _take(size: int) -> np.ndarray:
@@ -45,40 +64,18 @@ def _take(size: int) -> np.ndarray:
             while freed < size and other < 4 * size:
                 freed += _idle[other].pop().nbytes
                 _freed_sizes.add(other)
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size]
+    return _aligned_block(size)
 
 
-def empty(*shape: int, swapped: bool = False) -> Tensor:
-    """An uninitialised float32 tensor that is no view. If `swapped`, its first two axes lie the other way in memory."""
+def pooled(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A dense, uninitialised tensor whose block is kept for reuse. It is no view, and cannot be resized."""
+    assert dtype is torch.float32
     count = math.prod(shape)
-    if count < _SMALL and not swapped:
-        tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
-    elif count < _SMALL:
-        tensor = torch.empty_permuted(shape, (1, 0, *range(2, len(shape))), dtype=torch.float32, device=_CPU)
-    else:
-        step = 1 << max(count.bit_length() - 3, 4)  # Four sizes to an octave.
-        size = 4 * step * -(-count // step)
-        block = _take(size)
-        array = np.ndarray((shape[1], shape[0], *shape[2:]) if swapped else shape, np.float32, block)
-        array = array.swapaxes(0, 1) if swapped else array
-        weakref.finalize(array, _release, block).atexit = False
-        tensor = torch.from_numpy(array)
-    if recording.current is not None:
-        recording.current.note_buffer(tensor)
-    return tensor
-
-
-def zeros(*shape: int) -> Tensor:
-    return empty(*shape).zero_()
-
-
-def next_state(previous: Tensor | None, *shape: int) -> Tensor:
-    """Where to write the state that follows `previous`: in its place, if a recording owns it, as kernels allow."""
-    if previous is not None and recording.current is not None and recording.current.owns(previous):
-        return previous
-    return empty(*shape)
+    step = 1 << max(count.bit_length() - 3, 4)  # Four sizes to an octave.
+    block = _take(4 * step * -(-count // step))
+    array = np.ndarray(shape, np.float32, block, strides=[4 * stride for stride in strides])
+    weakref.finalize(array, _release, block).atexit = False
+    return torch.from_numpy(array)
 
 
 def padded(width: int) -> int:

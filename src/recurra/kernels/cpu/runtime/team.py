@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from recurra.kernels.cpu.simd.lanes import I32
-from recurra.kernels.cpu.simd.vectors import inlined
+from recurra.kernels.cpu.simd.vectors import Array, inlined
 
 Team = Any  # Three words: this member's rank, the team's size, and the address of its barrier.
 RANK, SIZE, BARRIER = range(3)
@@ -29,6 +29,12 @@ def share(team: Team, count: int) -> range:
     if team[SIZE] == 1:
         return range(count)
     return range(count * team[RANK] // team[SIZE], count * (team[RANK] + 1) // team[SIZE])
+
+
+@inlined
+def partial_sum(team: Team, sums: Array, turn: int) -> int:
+    """Which of `Planner.partial_sums` this member adds to. Successive turns go round those that are its own."""
+    return team[RANK] + team[SIZE] * (turn % (len(sums) // team[SIZE]) if len(sums) > team[SIZE] else 0)
 
 
 @inlined

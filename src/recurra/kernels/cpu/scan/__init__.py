@@ -6,7 +6,7 @@ the first ones, padding costs nothing, and the records of several steps form one
 the previous step are taken for such a block at a time, while it is in the cache.
 """
 
-from recurra.kernels.cpu.scan.backward import backward
-from recurra.kernels.cpu.scan.forward import empty_tape, forward
+from recurra.kernels.cpu.scan.backward import backward, plan_backward
+from recurra.kernels.cpu.scan.forward import empty_tape, forward, plan_forward
 
-__all__ = ["backward", "empty_tape", "forward"]
+__all__ = ["backward", "empty_tape", "forward", "plan_backward", "plan_forward"]

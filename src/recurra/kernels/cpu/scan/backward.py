@@ -1,22 +1,31 @@
 """The scan's backward pass."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor
+import torch
 
+from recurra.kernels.arguments import ScanInputs, ScanOptions
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import multiply, right_operands
 from recurra.kernels.cpu.programs import run_program
-from recurra.kernels.cpu.runtime.frames import Flags2, Floats2, Floats3, Floats4, Integers2, Matrices, Strided4
+from recurra.kernels.cpu.runtime.frames import (
+    Flags2,
+    Floats2,
+    Floats3,
+    Floats4,
+    Integers1,
+    Integers3,
+    Matrices,
+    Strided4,
+)
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.launch import threads_for
-from recurra.kernels.cpu.runtime.memory import empty, padded, zeros
-from recurra.kernels.cpu.runtime.team import RANK, Team, share
+from recurra.kernels.cpu.runtime.memory import padded
+from recurra.kernels.cpu.runtime.team import RANK, Team, partial_sum, share
+from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.scan import layout
 from recurra.kernels.cpu.scan.layout import LENGTH, ROW, Record, part_of
-from recurra.kernels.cpu.simd.vectors import Array, add, copy, fill, inlined, load, store, vectors, where
-from recurra.kernels.cpu.tensors import summed
-from recurra.kernels.traced import TracedCell
+from recurra.kernels.cpu.simd.vectors import Array, add, add_rows, copy, fill, inlined, load, store, vectors, where
 
 _BLOCK = 96  # Records whose share of the weights' gradients is added at once.
 
@@ -42,7 +51,8 @@ def _backward(
     reverse: bool,
     clip: float,
     at: Record,
-    schedule: Integers2,
+    order: Integers1,
+    lengths: Integers1,
     resets: Flags2,
     x: Floats3,
     input_weight: Strided4,
@@ -59,18 +69,19 @@ def _backward(
     d_projection: Floats3,
     d_bias: Floats3,
     d_unit_params: Floats3,
+    all_rows: Integers3,
     d_records: Floats3,
     carries: Floats3,
     scratch: Floats3,
 ) -> None:
-    """The gradients of weights are summed for each thread. `carries` holds those of the state, laid out as records."""
-    batch, steps, heads, rank = len(x), x.shape[1], len(tape), team[RANK]
+    """The gradients of weights are partial sums. `carries` holds those of the state, laid out as records."""
+    steps, heads, rank, blocks_done = x.shape[1], len(tape), team[RANK], 0
     output, recurrent = slice(at.output, at.output_end), slice(at.recurrent, at.state)
     unprojected = slice(at.state, at.state + at.width)
     for task in share(team, slices * heads):
         index, head = divmod(task, heads)
-        members = layout.rows_of(batch, slices, index)
-        rows, records = schedule[:, members], tape[head, members.start * (steps + 1) :]
+        first_row, row_count = layout.take_rows(all_rows[rank], order, lengths, x, slices, index)
+        rows, records = all_rows[rank, :, :row_count], tape[head, first_row * (steps + 1) :]
         d_inputs, d_outputs = (
             dx[:, :, part_of(head, x.shape[2] // heads)],
             dy[:, :, part_of(head, dy.shape[2] // heads)],
@@ -89,6 +100,8 @@ def _backward(
                 size += layout.running(rows, step)
             position, offset = position - size, size
             taped, d_block = records[position : position + size], d_records[rank, :size]
+            part, blocks_done = partial_sum(team, d_bias, blocks_done), blocks_done + 1
+            d_units = d_unit_params[partial_sum(team, d_unit_params, blocks_done), head]
             if dy.size:
                 layout.move_steps(d_block[:, output], d_outputs, rows, first, stop, reverse, True)
 
@@ -108,9 +121,7 @@ def _backward(
                     for member in range(count):
                         copy(d_now[member, output], d_output[member])
                         fill(d_output[member], 0)
-                run_program(
-                    program, (at.width, now, unit_params[head], d_state, d_now, d_state, d_unit_params[rank, head])
-                )
+                run_program(program, (at.width, now, unit_params[head], d_state, d_now, d_state, d_units))
                 if recurrent_weight.size and clip:
                     feedback = carry[:, : at.output_end - at.output]  # The columns of the terms are free here.
                     multiply(feedback, d_now[:, recurrent], recurrent_weight[head], None, 1)
@@ -122,15 +133,14 @@ def _backward(
                     if layout.starts_afresh(resets, rows, member, step, reverse):
                         fill(carry[member], 0)
 
-            _add_outer(d_recurrent_weight[rank, head], d_block[:, recurrent], taped[:, output])
-            _add_outer(d_projection[rank], d_block[:, output], taped[:, unprojected])
-            for record in range(size if d_bias.size else 0):
-                add(d_bias[rank, head], d_block[record])
+            _add_outer(d_recurrent_weight[part, head], d_block[:, recurrent], taped[:, output])
+            _add_outer(d_projection[part], d_block[:, output], taped[:, unprojected])
+            add_rows(d_bias[part, head], d_block)
             d_terms = d_block[:, : at.inputs_end]
             if input_weight.size:
                 gathered = scratch[rank, :size, : x.shape[2]]
                 layout.move_steps(gathered, x, rows, first, stop, reverse, True)
-                _add_outer(d_input_weight[rank], d_terms, gathered)
+                _add_outer(d_input_weight[part], d_terms, gathered)
                 if dx.size:
                     multiply(gathered, d_terms, input_weight[0], None, 1)
                 d_terms = gathered
@@ -141,76 +151,90 @@ def _backward(
             layout.move_state(carries[rank, member], at, d_start, rows[ROW, member], head, False)
 
 
-def backward(
-    gradients: Sequence[Any],
-    tape: Sequence[Tensor],
-    needed: Sequence[bool],
-    cell: TracedCell,
-    heads: int,
-    reverse: bool,
-    clip: float,
-    x: Tensor,
-    input_weight: Any,
-    input_bias: Any,
-    recurrent_weight: Any,
-    recurrent_bias: Any,
-    projection: Any,
-    unit_params: Any,
-    lengths: Any,
-    resets: Any,
-    *state: Tensor,
-) -> Any:
-    (batch, steps, input_size), slices = x.shape, int(tape[1])
-    at = layout.record_of(cell, heads, x, input_weight, projection)
-    threads = threads_for(2 * layout.work(at, heads, x, input_weight), slices * heads)
-    tokens, rows = batch * steps, -(-batch // slices)
-    block = min(max(_BLOCK, rows), rows * steps)
+def plan_backward(
+    planner: Planner,
+    options: ScanOptions,
+    inputs: ScanInputs[View],
+    needed: ScanInputs[bool],
+    tape: View,
+    gradients: Sequence[View | None],
+    dx: View | None,
+    d_start: Sequence[View],
+) -> ScanInputs[View | None]:
+    """Plan the pass from the `gradients` of the outputs and final state to `dx` and `d_start`. Return all gradients."""
+    (cell, heads, reverse, clip), (batch, steps, input_size) = options, inputs.x.shape
+    at, tokens = layout.record_of(options, inputs), batch * steps
+    slices = layout.count_slices(planner, options, inputs)  # As in the forward pass, which laid out the tape.
+    threads, rows = planner.threads_for(2 * layout.work(options, inputs), slices * heads), -(-batch // slices)
+    block, blocks = min(max(_BLOCK, rows), rows * steps), slices * heads * math.ceil(steps / max(1, _BLOCK // rows))
 
-    def sums(weight: Any, wanted: bool) -> Any:
-        return zeros(threads, *weight.shape) if wanted else None
+    def sums(weight: View | None, wanted: bool | None) -> View | None:
+        return planner.partial_sums(threads, blocks, *weight.shape) if weight and wanted else None
 
-    dx = empty(*x.shape, swapped=x.stride(0) < x.stride(1)) if needed[0] else None
-    d_start = [empty(*field.shape) for field in state]
-    d_weights = sums(input_weight, needed[1]), sums(recurrent_weight, needed[3]), sums(projection, needed[5])
-    d_bias = zeros(threads, heads, at.state) if needed[2] or needed[4] else None
-    units = layout.units_by_head(unit_params, heads)
-    d_units = sums(units, units is not None)
-    _backward(
+    units = layout.units_by_head(planner, inputs.unit_params, heads)
+    partial_sums = (
+        sums(inputs.input_weight, needed.input_weight),
+        sums(inputs.recurrent_weight, needed.recurrent_weight),
+        sums(inputs.projection, needed.projection),
+        planner.partial_sums(threads, blocks, heads, at.state),
+        units and planner.partial_sums(threads, tokens * heads, *units.shape),
+    )
+    planner.call(
+        _backward,
         threads,
-        layout.program_address(cell, True),
+        layout.cell_kernel(cell, True),
         slices,
         reverse,
         clip,
         at,
-        layout.schedule_of(batch, steps, lengths, slices),
-        resets,
-        x,
-        right_operands(input_weight, tokens if needed[0] else 0),
-        right_operands(recurrent_weight, tokens),
-        right_operands(projection, tokens),
+        layout.longest_first(planner, inputs),
+        inputs.lengths,
+        inputs.resets,
+        inputs.x,
+        right_operands(planner, inputs.input_weight, tokens if dx else 0),
+        right_operands(planner, inputs.recurrent_weight, tokens),
+        right_operands(planner, inputs.projection, tokens),
         units,
-        tape[0],
+        tape,
         gradients[0],
         gradients[1:],
         dx,
         d_start,
-        *d_weights,
-        d_bias,
-        d_units,
-        empty(threads, block, padded(at.end)),
-        empty(threads, rows, padded(at.end)),
-        None if input_weight is None else empty(threads, block, padded(input_size)),
+        *partial_sums,
+        planner.empty(threads, 2, rows, dtype=torch.int64),
+        planner.empty(threads, block, padded(at.end)),
+        planner.empty(threads, rows, padded(at.end)),
+        inputs.input_weight and planner.empty(threads, block, padded(input_size)),
     )
-    d_input_weight, d_recurrent_weight, d_projection, d_bias, d_units = map(summed, (*d_weights, d_bias, d_units))
-    return (
-        dx,
-        d_input_weight,
-        d_bias[:, : at.inputs_end].flatten() if needed[2] else None,
-        d_recurrent_weight,
-        d_bias[:, at.recurrent :].clone().flatten() if needed[4] else None,  # Two gradients must not share memory.
-        d_projection,
-        None if d_units is None else d_units.unflatten(1, (-1, at.width)).transpose(0, 1).flatten(1),
-        None,
-        None,
-        *d_start,
+    d_input_weight, d_recurrent_weight, d_projection, d_bias, d_units = (
+        parts and planner.total(parts) for parts in partial_sums
     )
+    assert d_bias
+    if d_units and inputs.unit_params:
+        by_unit = planner.reshape(d_units, (heads, cell.unit_params, at.width)).transpose(0, 1)
+        d_units = planner.reshape(by_unit, inputs.unit_params.shape)
+    return ScanInputs(
+        x=dx,
+        input_weight=d_input_weight,
+        input_bias=inputs.input_bias and planner.reshape(d_bias[:, : at.inputs_end], inputs.input_bias.shape),
+        recurrent_weight=d_recurrent_weight,
+        recurrent_bias=inputs.recurrent_bias
+        and planner.reshape(d_bias[:, at.recurrent :], inputs.recurrent_bias.shape),
+        projection=d_projection,
+        unit_params=d_units,
+        state=d_start,
+    )
+
+
+def backward(
+    planner: Planner,
+    gradients: Sequence[View | None],
+    tape: Sequence[View],
+    needed: Sequence[bool],
+    options: ScanOptions,
+    inputs: ScanInputs[View],
+) -> Sequence[View | None]:
+    wanted = ScanInputs.from_flat(needed)
+    dx = planner.empty_like(inputs.x, inputs.x.shape[2]) if wanted.x else None
+    d_start = [planner.empty(*field.shape) for field in inputs.state]
+    return plan_backward(planner, options, inputs, wanted, tape[0], gradients, dx, d_start).flat()

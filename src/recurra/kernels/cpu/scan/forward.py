@@ -1,26 +1,37 @@
 """The scan's forward pass."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from recurra.kernels.arguments import ScanInputs, ScanOptions, state_widths
+from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import columns_from, multiply, right_operands
 from recurra.kernels.cpu.programs import run_program
 from recurra.kernels.cpu.runtime import launch
-from recurra.kernels.cpu.runtime.frames import Flags2, Floats1, Floats2, Floats3, Integers2, Matrices, Strided4
+from recurra.kernels.cpu.runtime.frames import (
+    Flags2,
+    Floats1,
+    Floats2,
+    Floats3,
+    Integers1,
+    Integers3,
+    Matrices,
+    Numbers,
+    Strided4,
+)
 from recurra.kernels.cpu.runtime.kernel import kernel
-from recurra.kernels.cpu.runtime.memory import empty, next_state, padded
+from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, share, wait
+from recurra.kernels.cpu.runtime.views import View, at_most
 from recurra.kernels.cpu.scan import layout
 from recurra.kernels.cpu.scan.layout import ROW, Record, part_of
 from recurra.kernels.cpu.simd.host import PANEL
 from recurra.kernels.cpu.simd.vectors import Array, add, copy, fill, inlined
-from recurra.kernels.cpu.tensors import like
-from recurra.kernels.traced import TracedCell
 
 _BLOCK = 48  # Records whose input terms are worked out together.
+_SHARED_WEIGHTS = layout.CACHED_WEIGHTS * 2 // 3
 _TEAMWORK = 1 << 20  # Fewer multiplications do not pay for passing the terms between cores.
 
 
@@ -43,12 +54,14 @@ def _clear(record: Array, at: Record, initial: Array) -> None:
 def _forward(
     team: Team,
     program: int,
+    heads: int,
     slices: int,
     reverse: bool,
     together: bool,
     training: bool,
     at: Record,
-    schedule: Integers2,
+    order: Integers1,
+    lengths: Integers1,
     resets: Flags2,
     x: Floats3,
     input_weight: Strided4,
@@ -57,10 +70,11 @@ def _forward(
     recurrent_bias: Floats1,
     projection: Strided4,
     unit_params: Floats2,
-    initial: Floats1,
+    initial: Numbers,
     start: Matrices,
     y: Floats3,
     final: Matrices,
+    all_rows: Integers3,
     records: Floats3,
     scratch: Floats3,
 ) -> None:
@@ -69,17 +83,17 @@ def _forward(
     A team that works `together` runs one task: each member forms some columns of the products, in the first member's
     records, and then every member updates its own copy of the state. That takes one barrier a step.
     """
-    batch, steps, heads = len(y), y.shape[1], y.shape[2] // (at.output_end - at.output)
+    steps = x.shape[1]
     output, recurrent = slice(at.output, at.output_end), slice(at.recurrent, at.state)
     input_part, recurrent_part = _part(team, together, at.inputs_end), _part(team, together, at.state - at.recurrent)
     leads = team[RANK] == 0 or not together
     for task in range(1) if together else share(team, slices * heads):
         index, head = divmod(task, heads)
-        members = layout.rows_of(batch, slices, index)
-        rows = schedule[:, members]
+        first_row, row_count = layout.take_rows(all_rows[team[RANK]], order, lengths, x, slices, index)
+        rows = all_rows[team[RANK], :, :row_count]
         inputs, outputs = x[:, :, part_of(head, x.shape[2] // heads)], y[:, :, part_of(head, y.shape[2] // heads)]
         bias = input_bias[part_of(head, at.inputs_end)]
-        own = records[head, members.start * (steps + 1) :] if training else records[team[RANK]]
+        own = records[head, first_row * (steps + 1) :] if training else records[team[RANK]]
         common = records[0] if together else own
         for member in range(rows.shape[1]):
             _clear(own[member], at, initial)
@@ -90,7 +104,7 @@ def _forward(
             count = layout.running(rows, step)
             for member in range(count, previous if leads else 0):
                 layout.move_state(own[position + member], at, final, rows[ROW, member], head, False)
-                for padding in range(step, steps):
+                for padding in range(step, steps if y.size else 0):
                     fill(outputs[rows[ROW, member], padding], 0)
             if count == 0:
                 break
@@ -135,77 +149,80 @@ def _forward(
                 multiply(after[:, output], after[:, unprojected], projection[0], None, 1)
                 for member in range(count):  # Kept for the backward pass, in a field that the cell never reads.
                     copy(now[member, unprojected], after[member, unprojected])
-            if leads:
+            if leads and y.size:
                 layout.move_steps(after[:, output], outputs, rows, step, step + 1, reverse, False)
             position, previous = position + count, count
 
 
-@cache
-def _initial_values(cell: TracedCell) -> Tensor:
-    return torch.tensor(cell.initial, dtype=torch.float32, device="cpu")
+def works_together(planner: Planner, training: bool, options: ScanOptions, inputs: ScanInputs[View]) -> bool:
+    """Whether the threads share each step, since there are too few rows to share and the weights fill a cache."""
+    work, fed_back = layout.work(options, inputs), layout.recurrent_size(layout.record_of(options, inputs))
+    threads = planner.threads_for(work)
+    possible = threads > 1 and options.heads == 1 and not training and inputs.input_weight and launch.openmp
+    return bool(possible) and inputs.x.shape[0] < 4 * threads and fed_back > _SHARED_WEIGHTS and work > _TEAMWORK
 
 
-def empty_tape(cell: TracedCell, heads: int, reverse: bool, clip: float, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """The records, and the number of slices that they are laid out for."""
-    shape = layout.tape_shape(layout.record_of(cell, heads, x, rest[0], rest[4]), heads, x)
-    return x.new_empty(shape, dtype=torch.float32), x.new_empty((), dtype=torch.int64)
-
-
-def forward(
+def plan_forward(
+    planner: Planner,
     training: bool,
-    cell: TracedCell,
-    heads: int,
-    reverse: bool,
-    clip: float,
-    x: Tensor,
-    input_weight: Any,
-    input_bias: Any,
-    recurrent_weight: Any,
-    recurrent_bias: Any,
-    projection: Any,
-    unit_params: Any,
-    lengths: Any,
-    resets: Any,
-    *state: Tensor,
-) -> Any:
-    batch, steps, input_size = x.shape
-    at = layout.record_of(cell, heads, x, input_weight, projection)
-    tokens, output_width, fed_back = batch * steps, at.output_end - at.output, layout.recurrent_size(at)
-    threads = launch.threads_for(work := layout.work(at, heads, x, input_weight))
-    together = heads == 1 and batch < 4 * threads and fed_back > layout.CACHED_WEIGHTS * 2 // 3 and work > _TEAMWORK
-    together = together and threads > 1 and not training and input_weight is not None and launch.openmp is not None
-    slices = 1 if together else layout.count_slices(batch, heads, threads, fed_back)
-    threads, rows = launch.all_threads() if together else min(threads, slices * heads), -(-batch // slices)
-    block = min(max(_BLOCK, rows), rows * steps)
-    if cell.summed and recurrent_bias is not None:
-        input_bias = recurrent_bias if input_bias is None else input_bias.float() + recurrent_bias.float()
-
-    y = empty(batch, steps, heads * output_width, swapped=x.stride(0) < x.stride(1))
-    widths = [output_width] + [at.width] * (len(cell.initial) - 1)
-    final = [next_state(state[n] if state else None, batch, heads * width) for n, width in enumerate(widths)]
-    records = empty(*layout.tape_shape(at, heads, x)) if training else empty(threads, block + rows, padded(at.end))
-    _forward(
+    options: ScanOptions,
+    inputs: ScanInputs[View],
+    y: View | None,
+    final: Sequence[View],
+) -> Sequence[View]:
+    """Plan a scan that writes its outputs to `y`, if given, and its state to `final`. Return the tape."""
+    (cell, heads, reverse, _), (batch, steps, input_size) = options, inputs.x.shape
+    at, tokens = layout.record_of(options, inputs), layout.tokens(inputs)
+    together = works_together(planner, training, options, inputs)
+    slices = 1 if together else layout.count_slices(planner, options, inputs)
+    threads = planner.threads if together else planner.threads_for(layout.work(options, inputs), slices * heads)
+    rows = -(-batch // slices)
+    block = min(max(_BLOCK, rows), rows * at_most(steps))
+    input_bias = inputs.input_bias
+    if cell.summed and inputs.recurrent_bias:
+        biases = [bias for bias in (input_bias, inputs.recurrent_bias) if bias]
+        input_bias = planner.sum(biases, inputs.recurrent_bias.shape)
+    records = planner.empty(
+        *layout.tape_shape(options, inputs) if training else (threads, block + rows, padded(at.end))
+    )
+    planner.call(
+        _forward,
         threads,
-        layout.program_address(cell, False),
+        layout.cell_kernel(cell, False),
+        heads,
         slices,
         reverse,
         together,
         training,
         at,
-        layout.schedule_of(batch, steps, lengths, slices),
-        resets,
-        x,
-        right_operands(input_weight, tokens, transposed=True),
+        layout.longest_first(planner, inputs),
+        inputs.lengths,
+        inputs.resets,
+        inputs.x,
+        right_operands(planner, inputs.input_weight, tokens, transposed=True),
         input_bias,
-        right_operands(recurrent_weight, tokens, transposed=True),
-        recurrent_bias,
-        right_operands(projection, tokens, transposed=True),
-        layout.units_by_head(unit_params, heads),
-        _initial_values(cell),
-        state,
+        right_operands(planner, inputs.recurrent_weight, tokens, transposed=True),
+        inputs.recurrent_bias,
+        right_operands(planner, inputs.projection, tokens, transposed=True),
+        layout.units_by_head(planner, inputs.unit_params, heads),
+        cell.initial,
+        inputs.state,
         y,
         final,
+        planner.empty(threads, 2, rows, dtype=torch.int64),
         records,
-        None if input_weight is None else empty(threads, block, padded(input_size)),
+        inputs.input_weight and planner.empty(threads, block, padded(input_size)),
     )
-    return (like(y, x), *final), (records, torch.tensor(slices, device="cpu")) if training else ()
+    return (records,) if training else ()
+
+
+def forward(
+    planner: Planner, training: bool, options: ScanOptions, inputs: ScanInputs[View]
+) -> tuple[Sequence[View], Sequence[View]]:
+    widths = state_widths(options, inputs)
+    y, final = planner.empty_like(inputs.x, widths[0]), [planner.empty(inputs.x.shape[0], width) for width in widths]
+    return (y, *final), plan_forward(planner, training, options, inputs, y, final)
+
+
+def empty_tape(options: ScanOptions, inputs: ScanInputs[Tensor]) -> Sequence[Tensor]:
+    return (inputs.x.new_empty(layout.tape_shape(options, inputs), dtype=torch.float32),)

@@ -1,16 +1,20 @@
 """Where a scan keeps things, and how it moves steps between sequences and records."""
 
 import math
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from recurra.kernels.cpu.programs import program_kernel
-from recurra.kernels.cpu.runtime.frames import matrix_at
+from recurra.kernels.arguments import ScanInputs, ScanOptions, head_width
+from recurra.kernels.cpu.padding import length_of
+from recurra.kernels.cpu.planner import Planner
+from recurra.kernels.cpu.programs import Role, program_kernel
+from recurra.kernels.cpu.runtime.frames import Integers1, matrix_at
+from recurra.kernels.cpu.runtime.kernel import Kernel, kernel
 from recurra.kernels.cpu.runtime.memory import padded
+from recurra.kernels.cpu.runtime.team import Team
+from recurra.kernels.cpu.runtime.views import View, at_most, typical
 from recurra.kernels.cpu.simd.vectors import Array, copy, inlined
 from recurra.kernels.traced import TracedCell
 
@@ -34,83 +38,104 @@ class Record(NamedTuple):
     end: int
 
 
-def record_of(cell: TracedCell, heads: int, x: Tensor, input_weight: Any, projection: Any) -> Record:
-    inputs_end = x.shape[2] // heads if input_weight is None else input_weight.shape[0]
-    return record_for(cell, inputs_end, 0 if projection is None else projection.shape[0])
-
-
-def record_for(cell: TracedCell, inputs_end: int, projected: int) -> Record:
-    width = inputs_end // cell.input_terms
+def record_of(options: ScanOptions, inputs: ScanInputs) -> Record:
+    cell, width = options.cell, head_width(options, inputs)
+    inputs_end = cell.input_terms * width
     recurrent = 0 if cell.summed else inputs_end
     state = recurrent + cell.recurrent_terms * width
     state_end = state + len(cell.initial) * width
-    if not projected:
+    if inputs.projection is None:
         return Record(width, inputs_end, recurrent, state, state_end, state, state + width, state_end)
-    end = state_end + projected
+    end = state_end + inputs.projection.shape[0]
     return Record(width, inputs_end, recurrent, state, state_end, state_end, end, end)
 
 
-def tape_shape(at: Record, heads: int, x: Tensor) -> tuple[int, int, int]:
-    return heads, x.shape[0] * (x.shape[1] + 1), padded(at.end)
+def tape_shape(options: ScanOptions, inputs: ScanInputs) -> tuple[int, int, int]:
+    batch, steps, _ = inputs.x.shape
+    return options.heads, batch * (steps + 1), padded(record_of(options, inputs).end)
 
 
 def recurrent_size(at: Record) -> int:
     return (at.state - at.recurrent) * (at.output_end - at.output)
 
 
-def work(at: Record, heads: int, x: Tensor, input_weight: Any) -> int:
+def tokens(inputs: ScanInputs[View]) -> int:
+    return inputs.x.shape[0] * typical(inputs.x.shape[1])
+
+
+def work(options: ScanOptions, inputs: ScanInputs[View]) -> int:
     """About how many multiplications a scan takes, counting the reading of its weights and its pointwise work."""
-    weights = recurrent_size(at) + (0 if input_weight is None else input_weight.numel())
-    return heads * (x.shape[0] * x.shape[1] + 2) * (weights + 64 * at.width)
+    at = record_of(options, inputs)
+    weights = recurrent_size(at) + (inputs.input_weight.numel() if inputs.input_weight else 0)
+    return options.heads * (tokens(inputs) + 2) * (weights + 64 * at.width)
 
 
-def units_by_head(unit_params: Tensor | None, heads: int) -> Tensor | None:
+def units_by_head(planner: Planner, unit_params: View | None, heads: int) -> View | None:
     """(count, H·D) as (H, count·D)."""
-    return None if unit_params is None else unit_params.unflatten(1, (heads, -1)).transpose(0, 1).flatten(1)
-
-
-@cache
-def program_address(cell: TracedCell, backward: bool) -> int:
-    """Forward: (records, unit parameters) to states. Backward: the same and the states' gradients, to theirs."""
-    units, fields = cell.unit_params, len(cell.initial)
-    terms = cell.forward.inputs - fields - units
-    inputs: Any = (("in", terms + fields), ("in", units))
-    if backward:
-        return program_kernel(
-            cell.backward, (*inputs, ("in", fields), ("out", terms), ("out", fields), ("sum", units))
-        ).address
-    return program_kernel(cell.forward, (*inputs, ("out", fields))).address
-
-
-def count_slices(batch: int, heads: int, threads: int, weights: int) -> int:
-    """Into how many slices to cut the batch: equal work for the threads, and few enough rows to stay in the cache."""
-    multiple = threads // math.gcd(heads, threads)
-    most_rows = 24 if weights <= CACHED_WEIGHTS else 96
-    return min(batch, multiple * math.ceil(batch / (most_rows * multiple)))
-
-
-def _deal(lengths: np.ndarray, slices: int) -> Tensor:
-    order = np.argsort(-lengths, kind="stable")
-    rows = np.concatenate([order[index::slices] for index in range(slices)])
-    return torch.from_numpy(np.stack([rows, lengths[rows]]))
+    if unit_params is None:
+        return None
+    count, width = unit_params.shape
+    by_head = planner.reshape(unit_params, (count, heads, width // heads)).transpose(0, 1)
+    return planner.reshape(by_head, (heads, count * width // heads))
 
 
 @lru_cache(256)
-def _dense_schedule(batch: int, steps: int) -> Tensor:
-    return _deal(np.full(batch, steps), 1)
+def cell_kernel(cell: TracedCell, backward: bool) -> Kernel:
+    """Forward: (records, unit parameters) to states. Backward: the same and the states' gradients, to theirs."""
+    units, fields = cell.unit_params, len(cell.initial)
+    terms = cell.forward.inputs - fields - units
+    inputs: tuple[Role, ...] = (("in", terms + fields), ("in", units))
+    if backward:
+        return program_kernel(cell.backward, (*inputs, ("in", fields), ("out", terms), ("out", fields), ("sum", units)))
+    return program_kernel(cell.forward, (*inputs, ("out", fields)))
 
 
-def schedule_of(batch: int, steps: int, lengths: Tensor | None, slices: int) -> Tensor:
-    """(2, B): each slice's rows in turn, longest first, and their lengths."""
-    return _dense_schedule(batch, steps) if lengths is None else _deal(lengths.numpy().clip(0, steps), slices)
+def count_slices(planner: Planner, options: ScanOptions, inputs: ScanInputs[View]) -> int:
+    """Into how many slices to cut the batch: equal work for the threads, and few enough rows to stay in the cache."""
+    batch, threads = inputs.x.shape[0], planner.threads_for(work(options, inputs))
+    multiple = threads // math.gcd(options.heads, threads)
+    most_rows = 24 if recurrent_size(record_of(options, inputs)) <= CACHED_WEIGHTS else 96
+    return min(batch, multiple * math.ceil(batch / (most_rows * multiple)))
+
+
+@kernel
+def _sort_by_length(team: Team, steps: int, lengths: Integers1, order: Integers1, places: Integers1) -> None:
+    """A counting sort. `places` comes to hold, for each length, where its next row goes."""
+    for length in range(steps + 1):
+        places[length] = 0
+    for row in range(len(order)):
+        places[length_of(lengths, row, steps)] += 1
+    longer = 0
+    for length in range(steps, -1, -1):
+        places[length], longer = longer, longer + places[length]
+    for row in range(len(order)):
+        length = length_of(lengths, row, steps)
+        order[places[length]] = row
+        places[length] += 1
+
+
+def longest_first(planner: Planner, inputs: ScanInputs[View]) -> View | None:
+    """The rows' numbers in order of falling length, or None if they are in that order as they stand."""
+    batch, steps, _ = inputs.x.shape
+    if inputs.lengths is None or batch == 1:
+        return None
+    order, places = (planner.empty(size, dtype=torch.int64) for size in (batch, at_most(steps) + 1))
+    planner.call(_sort_by_length, 1, steps, inputs.lengths, order, places)
+    return order
 
 
 @inlined
-def rows_of(batch: int, slices: int, index: int) -> slice:
-    """A slice's part of the schedule."""
-    size, larger = divmod(batch, slices)
-    first = index * size + min(index, larger)
-    return slice(first, first + size + (index < larger))
+def take_rows(rows: Array, order: Array, lengths: Array, x: Array, slices: int, index: int) -> tuple[int, int]:
+    """Write the numbers and lengths of a slice's rows. Return how many rows earlier slices have, and this one.
+
+    Rows of unequal lengths are dealt out in turn, so that the slices get equal work.
+    """
+    size, larger = divmod(len(x), slices)
+    first, count = index * size + min(index, larger), size + (index < larger)
+    for member in range(count):
+        row = order[index + member * slices] if order.size else first + member
+        rows[ROW, member], rows[LENGTH, member] = row, length_of(lengths, row, x.shape[1])
+    return first, count
 
 
 @inlined

@@ -112,4 +112,5 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
     "div": operator.truediv,
     "eq": Lanes.equals,
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "floor": lambda x: x.intrinsic("floor"),
 }

@@ -244,3 +244,16 @@ def transpose_tile(_: Any, out: Any, source: Any, row: Any, column: Any) -> Any:
             lanes.store(target.at(i))
 
     return types.void(out, source, types.intp, types.intp), build
+
+
+@intrinsic
+def split_fours(_: Any, out: Any, source: Any, column: Any) -> Any:
+    """Copy 4 × LANES elements at [0, column] from a `source` of four rows that lies column by column, with no gaps."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, origin = Grid(context, builder, out, values[0]), Grid(context, builder, source, values[1])
+        columns = Lanes.load(builder, origin.at(0, values[2]), None, 4 * LANES)
+        for row in range(4):
+            columns.shuffle(range(row, 4 * LANES, 4)).store(target.along(row, values[2]))
+
+    return types.void(out, source, types.intp), build

@@ -155,6 +155,16 @@ def add(out: Array, row: Array) -> None:
 
 
 @inlined
+def add_rows(out: Array, rows: Array) -> None:
+    """Add the sum of `rows`, which is formed first so that `out` is rounded only once."""
+    for j in vectors(out):
+        sums = splat(0)
+        for row in range(len(rows)):
+            sums += load(rows[row], j)
+        store(out, j, load(out, j) + sums)
+
+
+@inlined
 def scale(out: Array, row: Array, factor: float) -> None:
     for j in vectors(out):
         store(out, j, load(row, j) * factor)

@@ -1,0 +1,7 @@
+"""RNN, GRU and LSTM, layers and cells: subclasses of torch.nn's that differ only in how `forward` computes."""
+
+from recurra.nn.classic.cells import GRUCell, LSTMCell, RNNCell
+from recurra.nn.classic.conversion import from_torch, to_torch
+from recurra.nn.classic.layers import GRU, LSTM, RNN
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "from_torch", "to_torch"]

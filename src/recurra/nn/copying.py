@@ -1,0 +1,27 @@
+"""Copying a user's module, whatever it holds."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
+
+
+class _DetachingCopies(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def deep_copy(value: T, shared: Iterable[Any] = ()) -> T:
+    """`copy.deepcopy`, in which the `shared` objects are not copied.
+
+    PyTorch refuses to copy a tensor that was computed with gradients, such as a pruned weight or a state that a model
+    keeps. Here the copy gets its values.
+    """
+    with _DetachingCopies():
+        return copy.deepcopy(value, {id(item): item for item in shared})

@@ -1,0 +1,124 @@
+"""A module made ready for stepping: a copy of it, the state that it starts from, and its recorded step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from recurra.kernels.reference.sequences import without_autocast
+from recurra.nn.copying import deep_copy
+from recurra.nn.language_model import LanguageModel
+from recurra.nn.layers import Recurrent
+from recurra.nn.parts import is_intercepted
+from recurra.nn.state import map_state, state_tensors
+from recurra.nn.streaming import Stream, declares_its_call
+from recurra.ops.backends import requested_backend
+from recurra.ops.replay import record
+
+_PLAIN_PARTS = (nn.Identity, nn.ModuleList)
+# The latest snapshot that shares a module's weights, with the batch size, the settings and the attributes it is for.
+_LATEST: WeakKeyDictionary[nn.Module, tuple[tuple, list[Any], "Snapshot"]] = WeakKeyDictionary()
+
+
+@contextmanager
+def plain_inference(like: Tensor) -> Iterator[None]:
+    """No gradients, and none of the caller's modes, which must not stick to what is made here."""
+    with torch.inference_mode(False), torch.no_grad(), without_autocast(like):
+        yield
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def copy_for_inference(module: nn.Module, share_weights: bool) -> nn.Module:
+    shared = [*(_weights(module) if share_weights else ()), getattr(module, "tokenizer", None)]
+    with torch.inference_mode(False), torch.no_grad():
+        return deep_copy(module, shared).eval()
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    """All that the parts of a module hold, with what their lists, sets and dictionaries hold."""
+    found: list[Any] = []
+    for part in module.modules():
+        found.append(type(part).forward)
+        found += vars(part).values()
+        for value in vars(part).values():
+            if isinstance(value, (dict, list, set)) and value:
+                found += value.values() if isinstance(value, dict) else value
+    return found
+
+
+def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return [*map(id, first)] == [*map(id, second)]
+
+
+class Snapshot:
+    """Steps like `example` (B, ...) of a `module` that is this snapshot's own copy.
+
+    Attributes:
+        initial: The state that the module starts from.
+        recorded: The step as one plan, or None if the module must be called.
+        repeats: Whether the module is made of recurra's parts alone, and so does the same work at every step.
+    """
+
+    def __init__(self, module: nn.Module, example: Tensor, share_weights: bool) -> None:
+        parts = list(module.modules())
+        untouched = not any(map(is_intercepted, parts))
+        fused = all(part._traced.current().fusable for part in parts if isinstance(part, Recurrent))
+        ours = all(
+            type(part).forward.__module__.startswith("recurra.")
+            or type(part) in _PLAIN_PARTS
+            or isinstance(part, nn.Embedding)
+            for part in parts
+        )
+        self.repeats, self.recorded = untouched and fused and ours, None
+        with plain_inference(example):
+            self.example = torch.zeros_like(example, memory_format=torch.contiguous_format)
+            self.stream = Stream.declared(module) if declares_its_call(module) else Stream.by_trial(module, example)
+            self.initial = map_state(_compact, self.stream.initial_state(self.example))
+            if untouched and fused:
+                before = _attributes(module)
+                state = [field.clone(memory_format=torch.contiguous_format) for field in state_tensors(self.initial)]
+                recorded = record(self.advance, self.example, state, _weights(module) if share_weights else ())
+                # A module that counts its calls, or keeps a tensor from one to the next, must really be called.
+                self.recorded = recorded if _same(before, _attributes(module)) else None
+
+    def advance(self, x: Tensor, fields: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        y, state = self.stream.step(x, self.state_from(fields))
+        return y, state_tensors(state)
+
+    def state_from(self, fields: Sequence[Tensor]) -> Any:
+        """The state that holds these tensors, in the dtypes that the module takes."""
+        given = iter(fields)
+        return map_state(lambda like: next(given).to(like.dtype), self.initial)
+
+
+def _compact(field: Tensor) -> Tensor:
+    """A large model's state is large, but what it starts from is nearly always one number."""
+    first = field.flatten()[:1].clone()
+    return first[0].expand(field.shape) if field.numel() and bool((field == first[0]).all()) else field.clone()
+
+
+def declared_example(module: nn.Module, batch_size: int) -> Tensor:
+    weight = next(chain(module.parameters(), [torch.empty(0)]))
+    if isinstance(module, LanguageModel):
+        return weight.new_zeros(batch_size, dtype=torch.int64)
+    return weight.new_zeros(batch_size, module.input_size)  # type: ignore[arg-type]
+
+
+def shared_snapshot(module: nn.Module, batch_size: int) -> Snapshot:
+    """A snapshot on the module's own weights. It is made again only if the module has changed in some other way."""
+    settings, attributes = (batch_size, torch.get_num_threads(), requested_backend()), _attributes(module)
+    made_for, made_from, snapshot = _LATEST.get(module, (None, (), None))
+    unchanged = made_for == settings and _same(made_from, attributes) and not is_intercepted(module)
+    if unchanged and snapshot and snapshot.recorded and snapshot.recorded.is_current():
+        return snapshot
+    snapshot = Snapshot(copy_for_inference(module, True), declared_example(module, batch_size), True)
+    if snapshot.repeats and snapshot.recorded:  # What a user's own code reads cannot be known.
+        _LATEST[module] = settings, attributes, snapshot
+    return snapshot

@@ -1,0 +1,134 @@
+"""All the layers and directions of a cell as one operation.
+
+The CPU runs it as one plan. Everywhere else it comes apart into a scan for each direction of each layer.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.equations import cells
+from recurra.kernels.arguments import Axes, ScanInputs, StackInputs, StackOptions, scan_weights, stack_arguments
+from recurra.ops.backends import use_backend
+from recurra.ops.checks import check_dtype, check_shape
+from recurra.ops.layers import linear
+from recurra.ops.modes import Tensors
+from recurra.ops.operation import Operation
+from recurra.ops.recurrences import scan
+
+# Takes a direction's number, its input (B, T, I) and its state's fields. Returns its outputs and final fields.
+Direction = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+
+_TORCH_OPERATORS: dict[type, Any] = {
+    cells.LSTM: torch.lstm,
+    cells.GRU: torch.gru,
+    cells.TanhRNN: torch.rnn_tanh,
+    cells.ReLURNN: torch.rnn_relu,
+}
+_HEADS, _BATCH_FIRST = map(StackOptions._fields.index, ("heads", "batch_first"))
+
+
+def run_directions(
+    direction: Direction, axes: Axes, numbers: range, directions: int, x: Tensor, state: Sequence[Tensor]
+) -> list[Tensor]:
+    """Run these directions, `directions` to a layer. The input, the state and the results are laid out by `axes`."""
+    x, state, finals = axes.sequence(x), [axes.state(field) for field in state], []
+    for first in range(0, len(numbers), directions):
+        results = [direction(numbers[n], x, [field[n] for field in state]) for n in range(first, first + directions)]
+        x = torch.cat([result[0] for result in results], 2) if directions > 1 else results[0][0]
+        finals += [result[1:] for result in results]
+    if axes.time is None:
+        return [field[0] if axes.batch is None else field for field in finals[0]]
+    if axes.batch is None:
+        x, finals = x[0], [[field[0] for field in final] for final in finals]
+    # Stacking copies, so the state is no view and `state.detach_()` works on it as on torch.nn's.
+    y = x.transpose(0, 1) if axes.batch == 1 else x
+    return [y.contiguous(), *[torch.stack(fields) for fields in zip(*finals, strict=True)]]
+
+
+def check_weights(options: StackOptions, weights: Sequence[dict[str, Tensor]]) -> None:
+    for index, direction in enumerate(weights):
+        for name, shape in options.weight_shapes(index).items():
+            if direction[name] is not None or not name.startswith("bias"):
+                check_shape(name, direction[name], shape)
+
+
+def _check(options: StackOptions, inputs: StackInputs[Tensor]) -> None:
+    x, count = inputs.x, options.num_layers * options.directions
+    axes = Axes.of(options.batch_first, getattr(x, "ndim", 3))
+    check_shape("the input", x, (*axes.names, options.input_size))
+    if len(inputs.weights) != count:
+        raise ValueError(f"{count} layers and directions need as many sets of weights, got {len(inputs.weights)}")
+    check_weights(options, inputs.weights)
+    check_dtype(x, inputs.weights[0]["weight_ih"])
+    if any(field is not None for field in inputs.state):
+        for name, field, width in zip(options.cell.cell.state, inputs.state, options.state_widths(), strict=True):
+            check_shape("the state's " + name, field, axes.state_shape(count, x.shape, [width]))
+
+
+class _Stack(Operation):
+    def choose_backend(self, options: tuple, tensors: Tensors, training: bool) -> str:
+        return "reference" if torch.compiler.is_compiling() else super().choose_backend(options, tensors, training)
+
+    def reference(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
+        stack, inputs = stack_arguments(options, tensors)
+        axes = Axes.of(stack.batch_first, inputs.x.ndim)
+        lengths, resets = inputs.lengths, axes.sequence(inputs.resets)
+
+        def direction(index: int, x: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+            weights, dtype = scan_weights(torch, stack, inputs.weights[index]), x.dtype
+            if stack.heads > 1:  # A scan takes the input map of one head only.
+                x = linear(x, weights.pop("input_weight"), weights.pop("input_bias"), lengths=lengths)
+            arguments = ScanInputs(x, **weights, lengths=lengths, resets=resets, state=state)
+            y, *final = scan(stack.scan_options(index), arguments)
+            return y.to(dtype), *final
+
+        state = [field for field in inputs.state if field is not None]
+        return run_directions(direction, axes, range(len(inputs.weights)), stack.directions, inputs.x, state)
+
+    def twice_differentiable(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
+        """PyTorch's own operator, for the calls that it can take."""
+        stack, inputs = stack_arguments(options, tensors)
+        x, operator, axes = inputs.x, _TORCH_OPERATORS.get(stack.cell.cell), Axes.of(stack.batch_first, inputs.x.ndim)
+        weights = [weight for direction in inputs.weights for weight in direction.values()]
+        dense = inputs.lengths is None and inputs.resets is None and None not in axes
+        plain = stack.heads == 1 and not stack.clip and all(w is not None and w.dtype == torch.float32 for w in weights)
+        if not (operator and dense and plain and x.dtype == torch.float32):
+            with use_backend("reference"):
+                return self.reference(options, tensors)
+        state = [
+            x.new_zeros(axes.state_shape(len(inputs.weights), x.shape, [width])) if field is None else field.float()
+            for field, width in zip(inputs.state, stack.state_widths(), strict=True)
+        ]
+        settings = stack.bias, stack.num_layers, 0.0, True, stack.bidirectional, stack.batch_first
+        with torch.autocast("cpu", enabled=False):
+            return operator(x, state if len(state) > 1 else state[0], weights, *settings)
+
+    def sequences(self, options: tuple) -> int:
+        return int(options[_BATCH_FIRST] is not None)
+
+    def shape_class(self, options: tuple, x: Any) -> Hashable:
+        """Sentences differ, so in inference one plan serves all the lengths that have the same number of bits."""
+        axis = self._time_axis(options, x)
+        if axis is None:
+            return getattr(x, "shape", None)
+        shape = x.shape
+        return shape[1 - axis], shape[axis].bit_length()
+
+    def time_axes(self, options: tuple, x: Tensor) -> dict[int, int]:
+        axis = self._time_axis(options, x)
+        return {} if axis is None else {StackInputs._fields.index(name): axis for name in ("x", "resets")}
+
+    @staticmethod
+    def _time_axis(options: tuple, x: Any) -> int | None:
+        batch_first = options[_BATCH_FIRST]
+        if batch_first is None or options[_HEADS] > 1 or torch.is_grad_enabled() or x.ndim < 2:
+            return None
+        return 1 if batch_first and x.ndim != 2 else 0
+
+
+# Takes the fields of `StackOptions` as a tuple, then `StackInputs.flat`. Where there is a time axis, `x` and `resets`
+# must be contiguous, and `lengths` and `resets` must have been checked. Returns y, if there is one, and the state.
+stack = _Stack("stack", _check, arguments=stack_arguments)
