@@ -6,8 +6,6 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-import recurra
-from recurra.ops.backends import requested_backend
 from tests.contract import oracle
 
 # Relative L2 error against float64 on the same rounded inputs: of outputs, and of gradients.
@@ -17,13 +15,25 @@ TOLERANCES = {
     torch.bfloat16: (2e-2, 2e-2),
     torch.float16: (2e-2, 2e-2),
 }
-ILL_CONDITIONED = 4  # On input where plain PyTorch itself comes near those: this many times its error.
+# On ill-conditioned input the bound is this many times the error of the oracle in the same dtype, up to a cap.
+ILL_CONDITIONED, MOST_ILL_CONDITIONED = 4, 5
+# A gradient can be nearly 0 because its terms cancel, as that of mLSTM's query does at the first step. Its rounding
+# error is still that of the terms. So a gradient is taken to be no smaller than this share of a typical one.
+SMALLEST_GRADIENT = 0.01
 
 
-def error(found, expected):
+def error(found, expected, smallest=1e-30):
+    """The relative L2 error. The expected root mean square counts as no less than `smallest`."""
     assert found.shape == expected.shape, f"shape {tuple(found.shape)}, expected {tuple(expected.shape)}"
     found, expected = found.detach().double(), expected.detach().double()
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+    return float((found - expected).norm() / expected.norm().clamp(min=smallest * max(expected.numel(), 1) ** 0.5))
+
+
+def errors_of(found, expected):
+    """For each of the `results`."""
+    sizes = [x.square().mean().sqrt() for name, x in expected.items() if name.startswith("gradient") and x.numel()]
+    smallest = max(SMALLEST_GRADIENT * float(torch.stack(sizes).median()) if sizes else 0, 1e-30)
+    return {n: error(found[n], x, smallest if n.startswith("gradient") else 1e-30) for n, x in expected.items()}
 
 
 def assert_near(found, expected, tolerance=TOLERANCES[torch.float32][0]):
@@ -81,7 +91,7 @@ def assert_exact_inference(module, x, state=None, **padding):
     assert_near(true_values(found), true_values(expected))
 
 
-def assert_exact(module, x, state=None, call=None, autocast=False, **options):
+def assert_exact(module, x, state=None, call=None, autocast=False, ill_conditioned=False, **options):
     """`module`, or `call` in its place, agrees with the oracle. Returns its results."""
 
     def run(call):
@@ -90,15 +100,12 @@ def assert_exact(module, x, state=None, call=None, autocast=False, **options):
 
     found, expected = run(module if call is None else call), exact_results(module, x, state, **options)
     tolerances = TOLERANCES[torch.bfloat16 if autocast else found["output 0"].dtype]
-    errors = {name: error(found[name], expected[name]) for name in expected}
-    misses = {name: value for name, value in errors.items() if not value < tolerances[name.startswith("gradient")]}
-    if misses and x.dtype != torch.float64:
-        # Kernels are measured against the reference, and that against the oracle in the same dtype.
-        yardstick = partial(_narrow_oracle, module) if requested_backend() == "reference" else module
-        with recurra.use_backend("reference"):
-            plain = run(yardstick)
-        bounds = {name: ILL_CONDITIONED * error(plain[name], expected[name]) for name in misses}
-        misses = {name: (value, bounds[name]) for name, value in misses.items() if not value < bounds[name]}
+    errors, bounds = errors_of(found, expected), {name: tolerances[name.startswith("gradient")] for name in expected}
+    if ill_conditioned and not all(errors[name] < bounds[name] for name in expected):
+        # The yardstick shares no code with the library, so a fault cannot raise its own bound.
+        for name, plain in errors_of(run(partial(_narrow_oracle, module)), expected).items():
+            bounds[name] = min(max(bounds[name], ILL_CONDITIONED * plain), MOST_ILL_CONDITIONED * bounds[name])
+    misses = {name: (value, bounds[name]) for name, value in errors.items() if not value < bounds[name]}
     assert not misses, misses
     return found
 

@@ -91,18 +91,23 @@ def test_float64_runs_the_reference(make):
         assert_identical(found, results(module, x))
 
 
+def has_mlstm(module):
+    """Its output hardly depends on the query's length, so in 16 bits rounding dominates the gradient of the query."""
+    return any(hasattr(part, "q") for part in module.modules())
+
+
 @over(SUBJECTS, ("GRU", "sLSTM", "ops.mlstm"))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def test_sixteen_bits(make, dtype):
     module = make().to(dtype)
-    found = assert_exact(module, inputs(module).to(dtype), warm_state(module))
+    found = assert_exact(module, inputs(module).to(dtype), warm_state(module), ill_conditioned=has_mlstm(module))
     assert found["output 0"].dtype == found["gradient of x"].dtype == dtype
 
 
 @over(SUBJECTS)
 def test_autocast(make):
     module = make().bfloat16().float()
-    assert_exact(module, inputs(module).bfloat16().float(), autocast=True)
+    assert_exact(module, inputs(module).bfloat16().float(), autocast=True, ill_conditioned=has_mlstm(module))
 
 
 @over(STABILISED)

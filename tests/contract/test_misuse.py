@@ -12,9 +12,10 @@ from recurra import ops
 from tests.contract.subjects import MODULES, SUBJECTS, flags, inputs, over, warm_state
 
 
-def refused(*words):
-    """An error whose message has all of `words`."""
-    return pytest.raises((TypeError, ValueError), match="".join(f"(?=.*{re.escape(word)})" for word in words))
+def refused(*words, by=None):
+    """An error whose message has all of `words`. Subclasses of torch.nn's layers raise what those raise."""
+    kinds = (TypeError, ValueError, RuntimeError) if isinstance(by, nn.RNNBase) else (TypeError, ValueError)
+    return pytest.raises(kinds, match="".join(f"(?=.*{re.escape(word)})" for word in words))
 
 
 @over(MODULES)
@@ -30,7 +31,7 @@ def test_a_wrong_input(make):
         (x.bfloat16(), ["bfloat16", "float32"]),
         (x.to("meta"), ["meta", x.device.type]),
     ]:
-        with refused(*words):
+        with refused(*words, by=module):
             module(bad)
 
 
@@ -55,14 +56,14 @@ def test_wrong_lengths_or_resets(make):
 def test_a_wrong_state(make):
     module = make()
     x = inputs(module, steps=1)
-    with refused("state", "shape", "3", "2"):
+    with refused("state", "shape", "3", "2", by=module):
         module(x, warm_state(module, 2))
-    with refused("state", "tuple of 7"):
+    with refused("state", "tuple of 7", by=module):
         module(x, (x,) * 7)
     fields, structure = tree_flatten(warm_state(module))
     for index, field in enumerate(fields):
         for bad, word in [(field[..., 1:], "shape"), (field.long(), "int64"), (field.to("meta"), "meta")]:
-            with refused("state", word):
+            with refused("state", word, by=module):
                 module(x, tree_unflatten([*fields[:index], bad, *fields[index + 1 :]], structure))
 
 
@@ -86,6 +87,8 @@ def test_the_operations_check_every_argument():
         arguments[index] = arguments[index][:, 1:]
         with refused(f"{name} must have shape (2, 3, 4", "got (2, 2, 4"):
             ops.mlstm(*arguments)
+    with refused("at least 1 wide", "(2, 3, 4, 0)"):
+        ops.mlstm(q[..., :0], q[..., :0], q, gate, gate)
     with refused("one dtype", "float16"):
         ops.mlstm(q, q, q.half(), gate, gate)
     with refused("'sigmoid', 'exp'", "'tanh'"):
@@ -109,12 +112,13 @@ def test_a_language_model_checks_its_ids():
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda: recurra.LSTM(4, 0), ["hidden_size", "at least 1", "0"]),
-        (lambda: recurra.GRU(4.0, 4), ["input_size", "integer", "4.0"]),
+        (lambda: recurra.sLSTM(4, 0), ["hidden_size", "at least 1", "0"]),
+        (lambda: recurra.mLSTM(4.0, 4), ["input_size", "integer", "4.0"]),
         (lambda: recurra.LSTM(4, 4, proj_size=4), ["proj_size", "smaller"]),
         (lambda: recurra.GRU(4, 4, proj_size=2), ["proj_size"]),
-        (lambda: recurra.LSTM(4, 4, dropout=1.5), ["probability", "1.5"]),
-        (lambda: recurra.RNN(4, 4, nonlinearity="gelu"), ["'tanh', 'relu'", "'gelu'"]),
+        (lambda: recurra.sLSTM(4, 4, dropout=1.5), ["probability", "1.5"]),
+        (lambda: recurra.RNN(4, 4, nonlinearity="gelu"), ["'tanh' or 'relu'", "'gelu'"]),
+        (lambda: recurra.sLSTM(4, 4, batch_first="False"), ["batch_first", "True or False", "'False'"]),
         (lambda: recurra.sLSTM(4, 6, num_heads=4), ["multiple of num_heads", "6", "4"]),
         (lambda: recurra.sLSTM(4, 4, gradient_clip=-1), ["positive", "-1"]),
         (lambda: recurra.mLSTM(4, 4, forget_gate="relu"), ["'sigmoid', 'exp'", "'relu'"]),

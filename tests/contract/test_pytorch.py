@@ -1,7 +1,9 @@
 """It is ordinary PyTorch."""
 
 import copy
+import io
 import pickle
+import shutil
 from functools import partial
 
 import pytest
@@ -25,7 +27,7 @@ from tests.contract.precision import (
     scalar,
     true_values,
 )
-from tests.contract.subjects import MODULES, SUBJECTS, flags, in_pieces, inputs, network, over, warm_state
+from tests.contract.subjects import INTERPRETED, MODULES, SUBJECTS, flags, in_pieces, inputs, network, over, warm_state
 
 GRADIENTS = TOLERANCES[torch.float32][1]
 COMPILED = {name: SUBJECTS[name] for name in ("GRU", "LSTM", "sLSTM", "mLSTM", "peephole")} | {
@@ -33,7 +35,7 @@ COMPILED = {name: SUBJECTS[name] for name in ("GRU", "LSTM", "sLSTM", "mLSTM", "
     "mLSTM-block": SUBJECTS["mLSTM-block"],
 }
 TWO_KERNELS = ("GRU", "mLSTM")
-one_step_or_more = pytest.mark.parametrize("steps", [1, 2])  # One step has kernels of its own.
+one_step_or_more = pytest.mark.parametrize("steps", [1, 2])
 
 
 @pytest.fixture
@@ -49,6 +51,14 @@ def test_it_compiles_to_one_graph(compiler, make):
     module = make()
     x, compiled = inputs(module), compiler(module, backend="aot_eager")
     assert_exact(module, x, warm_state(module), compiled, lengths=torch.tensor([5, 0, 3]), resets=flags(x, (0, 2)))
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
+def test_it_compiles_with_inductor(compiler, backend):
+    if INTERPRETED:
+        pytest.skip("Inductor would compile the interpreter's tensors for the CPU")
+    module = MODULES["LSTM"](num_layers=2, bidirectional=True)
+    assert_exact(module, inputs(module), warm_state(module), compiler(module), lengths=torch.tensor([5, 0, 3]))
 
 
 @over({name: COMPILED[name] for name in ("LSTM", "mLSTM-block")}, ("LSTM",))
@@ -183,6 +193,16 @@ def test_copies_and_pickles(make):
         assert_identical(twin(x, its_state), expected)
 
 
+@over(SUBJECTS, TWO_KERNELS)
+@torch.no_grad()
+def test_a_state_survives_a_default_torch_load(make):
+    state, file = warm_state(make()), io.BytesIO()
+    torch.save(state, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert type(loaded) is type(state)
+    assert_identical(loaded, state)
+
+
 @pytest.fixture(scope="module")
 def process_group():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
@@ -242,6 +262,74 @@ def test_a_weight_or_input_changed_before_backward_is_noticed_or_harmless(make):
         assert_identical(torch.autograd.grad(total, x), expected)
     except RuntimeError as error:
         assert "inplace" in str(error)
+
+
+def retype(weight):
+    weight.data = weight.data.double()
+
+
+def restride(weight):
+    weight.data = torch.stack([weight.data] * 2, -1)[..., 0]
+
+
+def shrink(weight):
+    weight.data = weight.data[:1].clone()
+
+
+@over(MODULES | {"GRUCell": partial(recurra.GRUCell, 5, 6)}, ())
+@pytest.mark.parametrize("change", [retype, restride, shrink, torch.Tensor.share_memory_])
+def test_weights_that_move_between_the_passes_give_the_right_gradient_or_an_error(backend, make, change):
+    if backend != "cpu":
+        pytest.skip("concerns kernels that are given addresses")
+    module = make()
+    x = (torch.randn(3, 5) if isinstance(module, nn.GRUCell) else inputs(module, steps=2)).requires_grad_()
+    expected, total = torch.autograd.grad(loss(module, x), x), loss(module, x)
+    for weight in module.parameters():
+        change(weight)
+    if change is shrink:
+        with pytest.raises(RuntimeError):
+            torch.autograd.grad(total, x)
+    else:
+        assert_near(torch.autograd.grad(total, x), expected, GRADIENTS)
+
+
+@over(SUBJECTS, TWO_KERNELS)
+def test_a_lazily_negated_input_keeps_its_sign(make):
+    module = make()
+    x = inputs(module, steps=2)
+    assert_exact_inference(module, x)
+    assert_exact_inference(module, torch._neg_view(-x))
+
+
+@over(MODULES, TWO_KERNELS)
+@torch.no_grad()
+def test_a_large_output_can_be_resized(make):
+    module = make()
+    y = module(inputs(module, 4 if INTERPRETED else 9000, 1))[0]
+    assert y.resize_(len(y) + 1, *y.shape[1:]).shape[0] > 4
+
+
+@over(MODULES, ())
+def test_a_module_built_on_the_meta_device_can_be_initialised_part_by_part(make):
+    def statistics(module):
+        return torch.tensor([[weight.mean(), weight.std()] for weight in module.state_dict().values()])
+
+    kind = make()
+    wide = {"dim": 256, "inner_dim": 256, "ffn_dim": 64} if hasattr(kind, "blocks") else {"hidden_size": 256}
+    config = kind.config | wide | ({"num_heads": 64} if hasattr(kind, "layers") or hasattr(kind, "blocks") else {})
+    config |= {"key_size": 256} if "key_size" in config else {"key_dim": 128} if config.get("key_dim") else {}
+
+    def build():
+        return type(kind)(*[kind.cell] if type(kind) is recurra.Recurrent else [], **config)
+
+    with torch.device("meta"):
+        module = build()
+    module.to_empty(device=torch.get_default_device())
+    for weight in module.parameters():
+        weight.data.fill_(torch.nan)
+    for part in module.modules():
+        getattr(part, "reset_parameters", lambda: None)()
+    torch.testing.assert_close(statistics(module), statistics(build()), rtol=0.2, atol=0.15)
 
 
 @over(SUBJECTS, ())

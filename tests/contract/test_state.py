@@ -74,7 +74,7 @@ def assert_no_drift(found, expected):
 
 
 @pytest.mark.parametrize("forget_gate", ["sigmoid", "exp"])
-def test_slstm_streams_100000_steps(backend, forget_gate):
+def test_slstm_does_not_drift_in_a_long_stream(backend, forget_gate):
     steps = streamed(backend, True)
     x = torch.stack([*gates_for_a_long_run(steps, forget_gate), *torch.randn(2, 1, steps, 2) + 0.5], 3)
     r = 0.1 * torch.randn(2, 4)
@@ -91,7 +91,7 @@ def test_slstm_streams_100000_steps(backend, forget_gate):
 
 
 @pytest.mark.parametrize("forget_gate", ["sigmoid", "exp"])
-def test_mlstm_streams_100000_steps(backend, forget_gate):
+def test_mlstm_does_not_drift_in_a_long_stream(backend, forget_gate):
     steps = streamed(backend, False)
     sequences = [*torch.rand(3, 1, steps, 2, 1) + 0.5, *gates_for_a_long_run(steps, forget_gate)]
     expected = [[], []]

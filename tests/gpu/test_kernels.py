@@ -8,7 +8,8 @@ from torch.nn import functional
 
 import recurra
 from recurra import ops
-from recurra.ops.recurrences import ScanWeights, scan, trace_cell
+from recurra.kernels.arguments import ScanInputs, ScanOptions
+from recurra.ops.recurrences import scan, trace_cell
 from tests.gpu import cases
 from tests.gpu.oracle import assert_agrees, error, results
 
@@ -54,7 +55,7 @@ def test_formulas_are_accurate_from_zero_to_infinity(function):
     magnitudes = torch.cat([torch.logspace(-20, 1, 120), torch.linspace(0, 1, 60), torch.tensor([1e4, inf, nan])])
     x = torch.cat([magnitudes, -magnitudes])[None, None]
     with recurra.use_backend("triton"):
-        y = scan(trace_cell(Apply), x, ScanWeights(), (), None, None)[0]
+        y = scan(ScanOptions(trace_cell(Apply)), ScanInputs(x))[0]
     torch.testing.assert_close(y, function(x.double()).float(), rtol=2e-6, atol=0, equal_nan=True)
 
 

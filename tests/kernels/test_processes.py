@@ -64,6 +64,15 @@ def test_four_processes_fill_a_cold_cache_and_a_fifth_compiles_nothing(tmp_path)
     assert any(path.suffix == ".nbc" for path in filled) and listing() == filled
 
 
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    output_of(start(SMALL_JOB, RECURRA_CACHE_DIR=str(tmp_path)))
+    (code,), (index,) = tmp_path.rglob("*norm*.nbc"), tmp_path.rglob("*run_job*.nbi")
+    whole = code.read_bytes()
+    code.write_bytes(whole[:600] + bytes(512) + whole[1112:])
+    index.write_bytes(b"")
+    output_of(start(SMALL_JOB, RECURRA_CACHE_DIR=str(tmp_path)))
+
+
 def test_no_writable_cache_and_no_compiler(tmp_path):
     (tmp_path / "file").touch()
     nowhere = str(tmp_path / "file" / "folder")  # Not even root can make this.
@@ -71,10 +80,19 @@ def test_no_writable_cache_and_no_compiler(tmp_path):
     output_of(start(SMALL_JOB, **folders, RECURRA_CACHE_DIR="", NUMBA_CACHE_DIR=""))
 
 
-def test_without_numba_and_triton_there_is_one_warning_and_plain_pytorch():
-    code = """
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        ('sys.modules["numba"] = sys.modules["triton"] = None', "numba"),
+        ('import numba; numba.__version__ = "0.66.0"', "install numba 0.67"),
+        ("import numba; numba.cfunc = None", "could not compile"),
+    ],
+    ids=["missing", "too old", "cannot compile"],
+)
+def test_without_a_sound_numba_there_is_one_warning_and_plain_pytorch(sabotage, cause):
+    code = f"""
 import sys, warnings
-sys.modules["numba"] = sys.modules["triton"] = None
+{sabotage}
 import pytest, torch, recurra
 from tests.contract.precision import assert_exact, assert_near
 from tests.contract.subjects import network
@@ -86,9 +104,26 @@ with warnings.catch_warnings(record=True) as caught:
     assert_near(recurra.Stepper(module)(x[:, 0]), assert_exact(module, x)["output 0"][:, 0])
     with torch.no_grad():
         recurra.GRUCell(12, 2)(x[0])
-with pytest.raises(ImportError, match="numba"), recurra.use_backend("cpu"):
-    pass
+with pytest.raises((ImportError, RuntimeError), match="{cause}"), recurra.use_backend("cpu"):
+    module(x)
 print(*(warning.message for warning in caught), sep="\\n")
 """
     (warning,) = output_of(start(code)).splitlines()
-    assert "numba" in warning and "plain PyTorch runs instead" in warning
+    assert cause in warning and "plain PyTorch runs instead" in warning
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_the_first_call_may_come_in_a_forked_worker():
+    code = """
+import multiprocessing, torch, recurra
+torch.set_num_threads(2)
+torch.randn(400, 400).exp().sum()  # Starts OpenMP's threads.
+def work():
+    with torch.no_grad():
+        recurra.GRU(32, 32)(torch.randn(20, 4, 32))
+worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+worker.start()
+worker.join(120)
+print(worker.exitcode)
+"""
+    assert output_of(start(code)) == "0"

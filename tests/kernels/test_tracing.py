@@ -24,7 +24,7 @@ def in_place(x, y):
 
 
 ACTIVATIONS = "celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu"
-FUNCTIONS = "abs erf exp exp2 expm1 neg sigmoid sign square tanh"
+FUNCTIONS = "abs ceil erf exp exp2 expm1 floor neg sigmoid sign square tanh"
 POSITIVE = "log log1p log2 reciprocal rsqrt sqrt"
 BINARY = "add div logaddexp maximum minimum mul sub"
 POINTWISE = {
@@ -40,6 +40,7 @@ POINTWISE = {
     "any power": lambda x, y: (x.abs() + 0.1) ** 0.3,
     "power of a number": lambda x, y: 0.9**x,
     "power of a tensor": lambda x, y: torch.sigmoid(x) ** (8 * torch.sigmoid(y)),
+    "whole power of any sign": lambda x, y: (x + 0.1) ** (y / 2).floor().detach(),
     "logit": lambda x, y: torch.logit(torch.sigmoid(x / 4)),
     "clamp": lambda x, y: x.clamp(-1, 0.5) + x.clamp(min=y) + x.clamp_max(y) + y.clamp_min(0),
     "lerp": lambda x, y: torch.lerp(x, y, 0.3) + torch.lerp(x, y, x.sigmoid()),
@@ -83,6 +84,7 @@ NOT_POINTWISE = {
     "written slice": lambda x: (x[:, 0].zero_(), x)[1],
     "transposed": lambda x: x.T.reshape(x.shape),
     "width": lambda x: x * x.shape[-1],
+    "gradient mode": lambda x: x * (2 if torch.is_grad_enabled() else 3),
     "item": lambda x: x * x.max().item(),
     "list": lambda x: x * x.tolist()[0][0],
     "dropout": lambda x: F.dropout(x, 0.5),

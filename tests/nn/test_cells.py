@@ -138,7 +138,6 @@ def test_xlstm_cell_is_one_step_of_the_slstm_layer_gradients_included():
 @each_cell
 @torch.no_grad()
 def test_a_step_without_gradients_keeps_the_contract(kind):
-    """It takes a shorter path to the kernel than any other call."""
     cell, x = kind(5, 7), torch.randn(4, 5)
     state = cell(x)
     kept = tree_map(torch.clone, state)
@@ -168,10 +167,10 @@ def test_misuse_of_a_cell(kind):
         ((x, (x,) * 5), "tuple of 5"),
         ((x.cpu().numpy(),), "tensor, got a ndarray"),
     ]:
-        with pytest.raises((TypeError, ValueError), match=message):
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
             cell(*arguments)
     cell.weight_hh.data = cell.weight_hh.data[1:]
-    with pytest.raises(ValueError, match="weight_hh must have shape"):
+    with pytest.raises((ValueError, RuntimeError), match="weight_hh must have shape"):
         cell(x)
 
 

@@ -1,13 +1,15 @@
 """RNN, GRU and LSTM, layers and cells, replace torch.nn's by a change of import."""
 
+import abc
 import copy
+import pickle
 import warnings
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune, rnn
+from torch.nn.utils import parametrizations, parametrize, prune, rnn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import recurra
@@ -186,7 +188,7 @@ class Tagger(nn.Module):
 def test_from_torch_converts_every_recurrent_module_of_a_copy():
     theirs = Tagger().eval()
     ours = recurra.from_torch(theirs)
-    assert list(map(type, [ours.encoder, *ours.cells.values()])) == [recurra.LSTM, recurra.GRUCell, recurra.RNNCell]
+    assert all(map(isinstance, [ours.encoder, *ours.cells.values()], [recurra.LSTM, recurra.GRUCell, recurra.RNNCell]))
     assert ours.again is ours.encoder and ours.head.weight is ours.cells.rnn.weight_hh
     assert not ours.encoder.training and not ours.encoder.bias_hh_l1.requires_grad
     assert type(theirs.encoder) is nn.LSTM and list(ours.state_dict()) == list(theirs.state_dict())
@@ -201,19 +203,147 @@ def test_from_torch_keeps_what_was_attached_to_a_module():
     theirs.readout = nn.Sequential(nn.RNN(7, 2))
     ours = recurra.from_torch(theirs)
     assert list(ours.state_dict()) == list(theirs.state_dict()) and ours.note == "encoder"
-    assert (type(ours), type(ours.readout[0])) == (recurra.GRU, recurra.RNN)
+    assert type(ours) is recurra.GRU and type(ours.readout[0]) is recurra.RNN
 
 
-def test_from_torch_leaves_alone_what_may_compute_something_else():
+def converted_with_warnings(convert, model):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return convert(model), [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_from_torch_names_each_recurrent_module_that_it_leaves_alone():
     class Doubled(nn.GRU):
         def forward(self, x):
             return super().forward(2 * x)
 
-    hooked = nn.GRU(5, 7)
-    hooked.register_forward_hook(lambda *_: None)
-    model = nn.ModuleList([Doubled(5, 7), hooked, parametrizations.weight_norm(nn.GRUCell(5, 7), "weight_hh")])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        converted = recurra.from_torch(model)
-    assert list(map(type, converted)) == list(map(type, model))
-    assert [str(warning.message)[0] for warning in caught] == ["0", "1", "2"]
+    patched = nn.GRU(5, 7)
+    patched.forward = lambda x: x
+    quantised = torch.ao.nn.quantized.dynamic.LSTMCell(5, 7)
+    model = nn.ModuleList([Doubled(5, 7), patched, torch.jit.script(nn.GRUCell(5, 7)), quantised, nn.GRU(5, 7)])
+    converted, said = converted_with_warnings(partial(recurra.from_torch, inplace=True), model)
+    assert [isinstance(part, recurra.GRU) for part in converted] == [False] * 4 + [True]
+    assert [message[0] for message in said if "left as it is" in message] == ["0", "1", "2", "3"]
+
+
+class Forecasting(abc.ABC, nn.RNNBase):
+    @abc.abstractmethod
+    def first_state(self): ...
+
+
+class Subclassed(Forecasting, nn.LSTM):
+    def __init__(self):
+        super().__init__(5, 7)
+        self.num_heads, self.directions, self.output_size, self.config = 4, 3, 2, nn.Identity()
+
+    def first_state(self):
+        return "zeros"
+
+
+def weight_dropped():
+    layer = nn.LSTM(5, 7)
+    layer.raw = layer._parameters.pop("weight_hh_l0")
+    layer.register_forward_pre_hook(lambda layer, _: setattr(layer, "weight_hh_l0", layer.raw * 0.5))
+    return layer
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Subclassed,
+        weight_dropped,
+        lambda: prune.l1_unstructured(nn.LSTM(5, 7), "weight_hh_l0", 0.5),
+        lambda: nn.utils.weight_norm(nn.LSTM(5, 7), "weight_hh_l0"),
+        lambda: parametrizations.weight_norm(nn.LSTM(5, 7), "weight_hh_l0"),
+    ],
+    ids=["subclassed", "weight drop", "pruned", "old weight norm", "parametrised"],
+)
+def test_from_torch_converts_what_computes_as_torch_does_and_to_torch_undoes_it(make):
+    theirs, x = make(), torch.randn(4, 3, 5)
+    theirs.kept = expected = theirs(x)
+    ours = recurra.from_torch(theirs)
+    back = recurra.to_torch(ours)
+    assert isinstance(ours, recurra.LSTM) and not isinstance(theirs, recurra.LSTM) and not isinstance(back, recurra.LSTM)
+    assert type(back).__name__ == type(theirs).__name__
+    for module in (ours, back):
+        found = module(x)
+        assert_near(found, expected)
+        gradients = [torch.autograd.grad(m(x)[0].sum(), list(m.parameters())) for m in (module, theirs)]
+        assert_near(*gradients, 1e-4)
+
+
+def test_a_converted_subclass_keeps_its_own_attributes_and_pickles():
+    ours = pickle.loads(pickle.dumps(recurra.from_torch(Subclassed())))
+    assert isinstance(ours, Subclassed) and isinstance(ours, recurra.LSTM) and ours.first_state() == "zeros"
+    assert (ours.output_size, type(ours.config)) == (2, nn.Identity)
+
+
+def test_a_parametrisation_can_be_removed_after_the_swap():
+    ours = recurra.from_torch(parametrizations.weight_norm(nn.GRUCell(5, 7), "weight_hh"))
+    assert type(parametrize.remove_parametrizations(ours, "weight_hh")) is recurra.GRUCell
+
+
+def test_in_place_the_optimiser_stays_valid():
+    model, x = Tagger(), torch.randn(2, 3, 5)
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.encoder.weight_hh_l0.clone()
+    assert recurra.from_torch(model, inplace=True) is model and type(model.encoder) is recurra.LSTM
+    model(x, None)[0].sum().backward()
+    optimizer.step()
+    assert not torch.equal(model.encoder.weight_hh_l0, before)
+
+
+def test_to_torch_names_what_torch_lacks():
+    model = nn.ModuleDict({"a": recurra.GRU(5, 7), "b": recurra.sLSTM(5, 7)})
+    back, said = converted_with_warnings(recurra.to_torch, model)
+    assert type(back.a) is nn.GRU and said == ["b has no counterpart in torch.nn, so it is left as it is"]
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
+def test_tools_that_look_up_types_find_torchs(name):
+    ours, theirs = getattr(recurra, name), getattr(nn, name)
+    assert isinstance(ours(2, 2), theirs) and not isinstance(theirs(2, 2), ours)
+    assert {theirs: "found"}[ours] == "found" and ours != nn.Linear and type("Mine", (ours,), {}) != theirs
+
+
+def test_an_lstms_state_is_a_plain_tuple():
+    x = torch.randn(3, 5)
+    assert type(recurra.LSTM(5, 7)(x)[1]) is type(recurra.LSTMCell(5, 7)(x)) is tuple
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "RNNCell", "GRUCell", "LSTMCell"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_under_autocast_the_results_have_torchs_dtypes(name, dtype):
+    x = torch.randn(3, 5, dtype=dtype)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        ours, theirs = ([y.dtype for y in tree_leaves(module(x))] for module in twins(name, (), {}))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM", "GRUCell", "LSTMCell"])
+def test_misuse_raises_what_torch_raises(name):
+    x = torch.randn(3, 5)
+    for arguments in [(x[:, 1:],), (x[None, None],), (x.double(),), (x, (x, x) if "LSTM" in name else x)]:
+        errors = []
+        for module in twins(name, (), {}):
+            with pytest.raises((RuntimeError, ValueError)) as error:
+                module(*arguments)
+            errors.append(error.value)
+        assert type(errors[0]) is type(errors[1]) and str(errors[0]).startswith(str(errors[1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
+def test_where_the_kernels_do_not_apply_torchs_own_operator_runs(dtype):
+    (ours, theirs), x = twins("GRU", (2,), {"dtype": dtype}), torch.randn(4, 3, 5, dtype=dtype)
+    assert_identical(ours(x), theirs(x))
+
+
+def test_weights_put_in_by_hand_are_used_as_torch_uses_them():
+    x = torch.randn(4, 3, 9)
+    wider, outputs = nn.Parameter(torch.randn(28, 9)), []
+    for layer in twins("LSTM", (), {}):
+        layer.weight_ih_l0, layer.input_size = wider, 9
+        layer._flat_weights[1] = layer._flat_weights[1] * 2
+        outputs.append(layer(x))
+    assert_near(*outputs)

@@ -1,6 +1,9 @@
 """A user's cell gives its equation's results, whether or not it can be fused."""
 
+import random
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,6 +85,12 @@ UNFUSABLE = {
     "outside tensor": lambda p: p.tanh() * torch.linspace(0, 1, 6, device=p.device),
     "branch": lambda p: p.tanh() if p.abs().max() > 0 else p,
     "sine": torch.sin,
+    "branch on the width": lambda p: torch.tanh(p / 4 if p.shape[-1] > 10 else p),
+    "branch on the batch": lambda p: torch.tanh(p / 4 if len(p) == 100 else p),
+    "branch on the size": lambda p: torch.tanh(p / 4 if p.size(-1) * p.numel() == 7 else p),
+    "branch on NumPy's values": lambda p: torch.tanh(p / 4 if p.detach().cpu().numpy().max() > 100 else p),
+    "a coin that is never heads": lambda p: torch.tanh(p / 4 if random.random() < 0 else p),
+    "the clock": lambda p: torch.tanh(p / 4 if time.time() < 0 else p),
 }
 
 
@@ -90,6 +99,73 @@ def test_any_other_cell_works_and_says_so_once(name):
     layer, warned = layer_of(lambda x, r, state, unit: UNFUSABLE[name](x[0] + r[0]))
     assert len(warned) == 1 and "Own.update cannot be fused" in warned[0]
     assert_follows_its_equation(layer)
+
+
+class Settings:
+    leak = 0.1
+
+
+def read_leak(source):
+    return source.leak
+
+
+def places_for_a_number():
+    """Functions that read a number, each with one that changes it."""
+    table, entries, options, variable = {"leak": 0.1}, [0.1], SimpleNamespace(inner=SimpleNamespace(leak=0.1)), 0.1
+
+    def assign(value):
+        nonlocal variable
+        variable = value
+
+    return {
+        "class attribute": (lambda: Settings.leak, lambda value: setattr(Settings, "leak", value)),
+        "dictionary": (lambda: table["leak"], lambda value: table.update(leak=value)),
+        "list": (lambda: entries[0], lambda value: entries.__setitem__(0, value)),
+        "object in a helper": (lambda: read_leak(options.inner), lambda value: setattr(options.inner, "leak", value)),
+        "closure": (lambda: variable, assign),
+    }
+
+
+@pytest.mark.parametrize("place", places_for_a_number())
+def test_a_python_value_that_changes_reaches_old_layers_new_layers_and_steppers(place):
+    read, write = places_for_a_number()[place]
+    write(0.1)
+    layer, warned = layer_of(lambda x, r, state, unit: torch.lerp(state.h, torch.tanh(x[0] + r[0]), read()))
+    stepper, x = recurra.Stepper(layer, 3), inputs(layer)
+    assert_exact(layer, x)
+    write(0.9)
+    assert_near(stepper(x[:, 0]), assert_exact(layer, x)["output 0"][:, 0])
+    assert_exact(recurra.Recurrent(layer.cell, 5, 6, batch_first=True), x)
+    assert not warned and layer._traced.fusable
+
+
+def test_a_value_that_keeps_changing_unfuses_the_cell_with_a_warning():
+    leak = [0.1]
+    layer = layer_of(lambda x, r, state, unit: torch.lerp(state.h, torch.tanh(x[0] + r[0]), leak[0]))[0]
+    with pytest.warns(UserWarning, match="keeps changing"), recurra.use_backend("reference"):
+        for leak[0] in (0.2, 0.3, 0.4, 0.5, 0.6):
+            layer(inputs(layer, 1, 1))
+    assert_follows_its_equation(layer)
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.sin], ids=["fused", "unfused"])
+@torch.no_grad()
+def test_an_update_that_works_in_place_changes_nothing_of_the_callers(function):
+    layer = layer_of(lambda x, r, state, unit: state.h.mul_(0.5).add_(function(x[0] + r[0])))[0]
+    plain = layer_of(lambda x, r, state, unit: state.h * 0.5 + function(x[0] + r[0]))[0]
+    plain.load_state_dict(layer.state_dict())
+    x, state = inputs(layer), torch.ones(1, 3, 6)
+    assert_near(layer(x, state), plain(x, torch.ones(1, 3, 6)))
+    assert (state == 1).all()
+
+
+@torch.no_grad()
+def test_a_whole_power_of_a_negative_number_has_its_sign():
+    layer = layer_of(lambda x, r, state, unit: x[0] ** unit.power, recurrent=0, unit_params={"power": 0})[0]
+    layer.power_l0.copy_(torch.tensor([-3, -2, 0, 0.5, 2, 3]))
+    x = inputs(layer)
+    expected = functional.linear(x, layer.weight_ih_l0, layer.bias_ih_l0).double() ** layer.power_l0
+    torch.testing.assert_close(layer(x)[0], expected.float(), rtol=1e-3, atol=0, equal_nan=True)
 
 
 @torch.no_grad()

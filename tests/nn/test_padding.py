@@ -66,3 +66,13 @@ def test_groups_hold_every_sequence_once_with_little_padding(shuffle):
     assert len(groups) < 1.2 * sum(lengths[:-1]) / 200 + 2
     assert (groups != recurra.group_by_length(lengths, 200, shuffle=shuffle)) == shuffle
     assert recurra.group_by_length([], 200, shuffle=shuffle) == []
+
+
+def test_time_first_sequences_are_padded_and_pooled_on_request_and_never_by_mistake():
+    layer, rows = recurra.GRU(3, 4), [torch.randn(2, 3), torch.randn(1, 3)]
+    x, lengths = recurra.pad(rows, batch_first=False)
+    y = layer(x, lengths=lengths)[0]
+    expected = torch.stack([layer(row)[0].mean(0) for row in rows])
+    torch.testing.assert_close(recurra.pool(y, lengths, batch_first=False), expected)
+    with pytest.raises(ValueError, match="batch_first=False"):
+        recurra.pool(y, lengths)

@@ -48,3 +48,32 @@ def test_no_state_stays_none_and_containers_may_be_the_users():
 def test_rows_must_be_whole_numbers():
     with pytest.raises(ValueError, match=r"row numbers or of booleans, got \[0.5\]"):
         select_rows(torch.zeros(2, 3), [0.5])
+
+
+def without_names(state):
+    return state.detach() if isinstance(state, torch.Tensor) else tuple(map(without_names, state))
+
+
+@over(SUBJECTS)
+@torch.no_grad()
+def test_a_state_in_plain_tuples_is_selected_rightly_or_refused(make):
+    module = make()
+    x, rows = inputs(module, 2), [1, 0]  # As many rows as heads, so that the wrong axis would fit.
+    state, expected = without_names(module(x)[1]), module(x[rows])[1]
+    try:
+        found = select_rows(state, rows)
+    except ValueError as error:
+        assert "give batch_axis" in str(error)
+        found = select_rows(state, rows, batch_axis=int(hasattr(module, "num_layers")))
+    assert_near(found, expected)
+
+
+def test_tensors_that_disagree_on_the_batch_are_refused():
+    with pytest.raises(ValueError, match=r"\[3, 9\] rows"):
+        select_rows({"state": torch.zeros(1, 3, 4), "context": torch.zeros(3, 9, 4)}, [0])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64], ids=str)
+def test_a_mask_that_is_not_boolean_is_refused(dtype):
+    with pytest.raises(ValueError, match="mask"):
+        recurra.Stepper(recurra.GRU(4, 4), 4).reset(torch.tensor([0, 0, 0, 1], dtype=dtype))

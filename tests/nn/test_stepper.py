@@ -2,15 +2,19 @@
 
 import copy
 import pickle
+import weakref
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves, tree_structure
 
 import recurra
 from recurra import Stepper
+from recurra.ops.operation import Operation
 from tests.contract.precision import assert_identical, assert_near, in_float64, true_values
 from tests.contract.subjects import LAYERS, MODULES, network, over
 
@@ -165,6 +169,99 @@ def test_hooks_and_foreign_parts_run_at_every_step():
     y = stepped(stepper, x)
     assert len(calls) == 3
     assert_near(y, whole(module, x)[0])
+
+
+def count_operations(monkeypatch):
+    calls, call = [], Operation.__call__
+    monkeypatch.setattr(Operation, "__call__", lambda *arguments: (calls.append(1), call(*arguments))[1])
+    return calls
+
+
+@over({name: make for name, make in STEPPED.items() if name != "unfused"})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_on_a_cpu_a_step_is_one_plan(backend, monkeypatch, make, dtype, share_weights):
+    if backend != "cpu":
+        pytest.skip("only the CPU has plans")
+    module = make().to(dtype)
+    stepper, x = Stepper(module, 2, share_weights=share_weights), draw(module, 2, 3)
+    expected, calls = whole(module, x)[0], count_operations(monkeypatch)
+    assert_near(stepped(stepper, x), expected, 1e-5 if dtype == torch.float32 else 4e-3)  # Only the output is rounded.
+    assert not calls
+
+
+def halve(module):
+    for weight in module.parameters():
+        weight.data.mul_(0.5)
+
+
+def reallocate(module):
+    for weight in module.parameters():
+        weight.data = torch.stack([weight.data * 0.5] * 2, -1)[..., 0]
+
+
+@over(SOME)
+@pytest.mark.parametrize("change", [halve, reallocate, nn.Module.share_memory, nn.Module.double])
+def test_shared_weights_are_read_afresh_wherever_they_have_gone(make, change):
+    module = make()
+    stepper, x = Stepper(module, 2, share_weights=True), draw(module, 2, 3)
+    stepper(x[:, 0])
+    change(module)
+    stepper.reset()
+    assert_near(stepped(stepper, x), whole(module, x)[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module.norm, "eps", 0.5),
+        lambda module: setattr(module.norm, "bias", nn.Parameter(torch.ones(12))),
+        lambda module: setattr(module.norm, "weight", nn.Parameter(torch.rand(12))),
+        lambda module: setattr(module, "norm", nn.Identity()),
+        lambda module: module.blocks[0].mixer.q.register_forward_hook(lambda part, x, y: -y),
+        lambda module: setattr(module.blocks[0].mixer.q, "forward", torch.tanh),
+        lambda module: setattr(module.norm, "forward", lambda x: x if x.abs().max() == 0 else x / 100),
+    ],
+    ids=["option", "new weight", "replaced weight", "replaced part", "hook", "fused forward", "branching forward"],
+)
+@torch.no_grad()
+def test_a_later_stepper_sees_every_change_to_the_module(change):
+    module = network(inner_dim=16)
+    x = draw(module, 2, 3)
+    before = stepped(Stepper(module, 2, share_weights=True), x)
+    change(module)
+    after = stepped(Stepper(module, 2, share_weights=True), x)
+    assert_near(after, module(x)[0])
+    assert not torch.allclose(after, before, atol=1e-3)
+
+
+def test_sending_a_stepper_to_another_process_leaves_this_one_whole():
+    module = STEPPED["time first"]()
+    stepper, x = Stepper(module), draw(module, 1, 4)
+    stepped(stepper, x[:, :2])
+    sent = pickle.loads(ForkingPickler.dumps(stepper))  # This moves its tensors into shared memory.
+    for each in (sent, stepper):
+        assert_near(stepped(each, x[:, 2:]), whole(module, x)[0][:, 2:])
+
+
+@pytest.mark.parametrize("share_weights", [False, True])
+def test_a_module_built_in_inference_mode_or_pruned(share_weights):
+    with torch.inference_mode():
+        module = STEPPED["language model"]()
+        x = draw(module, 1, 2)
+        assert_near(stepped(Stepper(module, share_weights=share_weights), x), module.eval()(x)[0])
+    module = prune.l1_unstructured(LAYERS["LSTM"](), "weight_hh_l0", 0.5)
+    x = draw(module, 1, 2)
+    assert_near(stepped(Stepper(module, share_weights=share_weights), x), module(x)[0])
+
+
+def test_a_finished_stepper_is_freed_without_a_collection():
+    module = STEPPED["language model"]()
+    stepper = Stepper(module, share_weights=True)
+    stepper(draw(module, 1, 1)[0])
+    reference = weakref.ref(stepper)
+    del stepper
+    assert reference() is None
 
 
 def test_misuse_is_refused_and_leaves_the_state_alone():

@@ -130,7 +130,7 @@ class Stream:
         """The outputs and the next state, for `x` as the module takes it."""
         if isinstance(self.module, RowWeights):
             state = self.module(x, state)
-            return state_tensors(state)[0], state
+            return state_tensors(state)[0].to(x.dtype), state
         if not self.passes_state:
             return self._call_with_hidden_state(x, state, lambda part, call, x, state: call(state))
         result = self.module(x, state) if lengths is None else self.module(x, state, lengths=lengths)

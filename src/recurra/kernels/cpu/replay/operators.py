@@ -77,8 +77,6 @@ def _copy(planner: Planner, out: View, source: View, *_: Any, **__: Any) -> None
 
 def _embedding(planner: Planner, out: View, table: View, ids: View, *_: Any, **__: Any) -> None:
     rows = ids.reshaped((ids.numel(),))
-    if rows is None or rows.strides[0] != 1:
-        rows = ids.strided((1,), (1,)) if ids.numel() == 1 else None
     if rows is None or table.strides[1] != 1:
         raise Unfusable("an embedding of strided ids")
     gather(planner, planner.rows(out), table, rows)
