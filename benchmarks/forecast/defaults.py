@@ -14,6 +14,7 @@ from series import Case, cases
 
 from recurra.forecast import Forecaster
 from recurra.forecast.blend import MEMBERS
+from recurra.forecast.bounds import natural_floor
 
 
 def score(case: Case, split: str, cache: Path) -> dict[str, float]:
@@ -23,7 +24,9 @@ def score(case: Case, split: str, cache: Path) -> dict[str, float]:
     forecaster = Forecaster(case.horizon).fit(case.frame[: origins[0]])
     seconds = time.perf_counter() - start
     schema, model, _ = forecaster._state()
-    (low, point, high), members = model.predict(schema.panel(case.frame), origins, (0.1, 0.5, 0.9))
+    panel = schema.panel(case.frame)
+    bands, members = model.predict(panel, origins, (0.1, 0.5, 0.9))
+    low, point, high = np.maximum(bands, natural_floor(panel, origins))
 
     def error(forecast: np.ndarray) -> float:
         return np.nanmean(abs(forecast.reshape(truth.shape) - truth))

@@ -17,6 +17,7 @@ from recurra.forecast.blend import MEMBERS
 from recurra.forecast.model import Model
 from recurra.forecast.panel import Schema
 from recurra.forecast.plan import make_plan, training_settings
+from recurra.tables import Roles
 
 TRAIN, VALIDATION, TEST = 8640, 11520, 14400  # Where each part ends.
 
@@ -26,7 +27,7 @@ def score(file: Path, horizon: int, split: str) -> dict[str, float]:
     channels = list(frame.columns[1:])
     frame[channels] = (frame[channels] - frame[channels][:TRAIN].mean()) / frame[channels][:TRAIN].std(ddof=0)
     start = time.perf_counter()
-    schema = Schema.infer(frame, horizon, channels, past=[], future=[], static=[])
+    schema = Schema.infer(frame, horizon, Roles(targets=channels, past=[], future=[], static=[]))
     panel = schema.panel(frame[:VALIDATION])
     model = Model(make_plan(panel, schema.timeline, horizon), panel, seed=0)
     model.fit(panel, np.array([TRAIN]), training_settings(panel, None, None, seed=0, device="cpu"))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recurra.forecast import Forecaster, read_table
+from recurra import Forecaster, read_table
 from recurra.forecast.blend import MEMBERS
 
 HORIZON, SEASON = 48, 24

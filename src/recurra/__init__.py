@@ -15,7 +15,8 @@ _EXPORTS = {
         *["detach_state", "move_state", "select_rows", "from_torch", "to_torch"],
         *["pad", "pool", "group_by_length", "beam_search"],
     ],
-    "forecast": ["Forecaster", "read_table"],
+    "tables": ["read_table"],
+    "forecast": ["Forecaster"],
     "classify": ["SequenceClassifier", "SequenceRegressor"],
     "io": ["save", "load", "from_xlstm", "to_transformers", "export_onnx"],
 }
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from recurra.classify import *  # noqa: F403
     from recurra.equations import Cell as Cell
     from recurra.forecast import Forecaster as Forecaster
-    from recurra.forecast import read_table as read_table
     from recurra.io import *  # noqa: F403
     from recurra.nn import *  # noqa: F403
     from recurra.ops import use_backend as use_backend
+    from recurra.tables import read_table as read_table

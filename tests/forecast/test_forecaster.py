@@ -163,7 +163,7 @@ def test_awkward_series_side_by_side():
         )
 
 
-@pytest.mark.parametrize(("count", "horizon"), [(10, 1), (10, 30), (25, 400)])
+@pytest.mark.parametrize(("count", "horizon"), [(6, 1), (7, 12), (10, 1), (10, 30), (25, 400)])
 def test_horizon_may_outrun_a_short_history(count, horizon):
     forecast = quick(horizon).fit(weekly(count)[1]).predict()
     assert len(forecast) == horizon
@@ -180,7 +180,7 @@ def test_horizon_may_outrun_a_short_history(count, horizon):
         (lambda frame: Forecaster(3).predict(), "not been fitted"),
         (lambda frame: Forecaster(3).fit(frame["y"]), "expected a pandas DataFrame"),
         (lambda frame: Forecaster(3).fit(frame.drop(columns="ds")), "column 'ds'"),
-        (lambda frame: Forecaster(3).fit(frame[:5]), "at least 10 values"),
+        (lambda frame: Forecaster(3).fit(frame[:5]), "at least 6 values"),
         (lambda frame: Forecaster(3).fit(frame.assign(y="x")), "must hold numbers"),
         (lambda frame: Forecaster(3).fit(frame.assign(y=np.inf)), "holds inf"),
         (lambda frame: Forecaster(3).fit(frame.assign(y=np.nan)), "no value of 'y'"),

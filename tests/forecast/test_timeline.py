@@ -6,6 +6,7 @@ import pytest
 
 from recurra.errors import InputError
 from recurra.forecast.panel import Schema
+from recurra.tables import Roles
 
 OFFSETS = [
     *("100ms", "s", "15min", "h", "5h", "D", "3D", "B", "W-WED", "2W", "4W", "30D", "bh"),
@@ -18,7 +19,7 @@ OFFSETS = [
 
 def lay_out(times, horizon=20, **columns):
     frame = pd.DataFrame({"ds": times, "y": np.arange(len(times)), **columns})
-    return Schema.infer(frame, horizon, [], past=[], future=[], static=[]).panel(frame)
+    return Schema.infer(frame, horizon, Roles(targets=["y"], past=[], future=[], static=[])).panel(frame)
 
 
 @pytest.mark.parametrize("offset", OFFSETS, ids=str)
@@ -56,9 +57,9 @@ def test_numbers_count_on(times):
 
 def test_unusable_times_name_the_option_that_helps():
     days = pd.date_range("2024-01-01", periods=50)
-    with pytest.raises(InputError, match=r"duplicate timestamps.*2024-01-06.*--duplicates"):
+    with pytest.raises(InputError, match=r"duplicate timestamps.*2024-01-06.*duplicates="):
         lay_out(days.append(days[5:6]))
-    with pytest.raises(InputError, match=r"irregular.*--freq"):
+    with pytest.raises(InputError, match=r"irregular.*freq="):
         lay_out(days[0] + pd.to_timedelta(np.random.default_rng(0).uniform(0, 1e7, 200).round(), unit="s"))
     with pytest.raises(InputError, match=r"longest gap runs from 2024-02-19.* to 2204"):
         lay_out(days.append(pd.DatetimeIndex(["2204-02-20"])))

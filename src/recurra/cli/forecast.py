@@ -1,5 +1,10 @@
 """`recurra forecast`."""
 
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +14,7 @@ from typer import Argument, Option
 from recurra.errors import InputError
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+KEYWORDS = "absent|cap|date_order|decimal|duplicates|floor|freq|future|id|missing|sheet|target|time|tz"
 
 
 def _column(help: str) -> Any:
@@ -45,8 +51,14 @@ def forecast(
     decimal: Annotated[str | None, _reading("MARK", "The decimal mark: . or ,")] = None,
     date_order: Annotated[str | None, _reading("ORDER", "dmy, mdy or ymd.")] = None,
     encoding: Annotated[str | None, _reading("NAME", "The text encoding, such as cp1251 or shift_jis.")] = None,
-    freq: Annotated[str | None, _reading("STEP", "Move times to this step: 15min, h, D, B, W, MS, QS, YS.")] = None,
+    freq: Annotated[
+        str | None, _reading("STEP", "The step, which times move to: 15min, h, D, B, W, MS, QS, YS.")
+    ] = None,
     duplicates: Annotated[str | None, _reading("HOW", "Combine rows of one time: sum, mean or last.")] = None,
+    absent: Annotated[str | None, _reading("WHAT", "A step with no row is a zero (sales lines) or a gap.")] = None,
+    tz: Annotated[str | None, _reading("ZONE", "The zone of local times, such as Europe/Berlin.")] = None,
+    floor: Annotated[float | None, _model("X", "Forecast nothing below this.")] = None,
+    cap: Annotated[float | None, _model("X", "Forecast nothing above this.")] = None,
     save: Annotated[Path | None, _model("DIR", "Save the fitted forecaster.")] = None,
     model: Annotated[Path | None, _model("DIR", "Use a saved forecaster, without fitting.")] = None,
     season: Annotated[int | None, _model("N", "Steps in the main season.")] = None,
@@ -67,61 +79,103 @@ def forecast(
         raise InputError(f"--quantiles takes numbers such as 0.1,0.9: {error}") from error
 
     from recurra import storage
-    from recurra.forecast import Forecaster, read_table
+    from recurra.forecast import Forecaster
     from recurra.forecast.plot import plot as draw
-    from recurra.forecast.tables import to_csv
-
-    def say(text: object) -> None:
-        if not quiet:
-            typer.echo(text, err=True)
+    from recurra.tables import read_table, to_csv
+    from recurra.tables.preparing import Rules
 
     columns: dict[str, Any] = {"time": time, "target": target, "id": id, "past": past, "static": static}
-    if model is not None:
-        forecaster = Forecaster.load(model)
-        if horizon is not None and not 1 <= horizon <= forecaster.horizon:
-            raise InputError(f"the saved forecaster reaches from 1 to {forecaster.horizon} steps ahead, not {horizon}")
-        forecaster.quantiles = levels or forecaster.quantiles
-        named = [name for name in forecaster.targets if name != "y" or len(forecaster.targets) > 1]
-        columns |= {"target": target or named, "past": forecaster.past, "static": forecaster.static}
-    frame = read_table(
-        table,
-        **{role: names or () for role, names in columns.items()},
-        future=future,
-        sheet=sheet,
-        missing=missing or (),
-        decimal=decimal,
-        date_order=date_order,
-        encoding=encoding,
-        freq=freq,
-        duplicates=duplicates,
-    )
-    roles = frame.attrs["roles"]
-    say("\n".join(frame.attrs["notes"]))
-    if model is None:
-        options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, "progress": not quiet}
-        forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), **roles, **options).fit(frame)
-    else:
-        expected = forecaster.targets or ["y"]
-        if len(roles["targets"]) == len(expected) == 1:  # A lone target may go by another name.
-            frame = frame.rename(columns={roles["targets"][0]: expected[0]})
-        if forecaster.future and future is None:
-            raise InputError(f"the saved forecaster needs {', '.join(forecaster.future)} in a table after --future")
-        say(f"when it was fitted, {forecaster.report}")
-    if save is not None:
-        forecaster.save(save)
-        say(f"saved the forecaster in {save}")
+    rules: dict[str, Any] = {"freq": freq, "duplicates": duplicates, "absent": absent, "tz": tz}
+    with _speaking_of_flags(quiet) as say:
+        if model is None:
+            Forecaster(horizon or 0, levels, floor=floor, cap=cap)  # Refuses bad options before a long read.
+        else:
+            forecaster = Forecaster.load(model)
+            if horizon is not None and not 1 <= horizon <= forecaster.horizon:
+                raise InputError(
+                    f"the saved forecaster reaches from 1 to {forecaster.horizon} steps ahead, not {horizon}"
+                )
+            forecaster.quantiles = levels or forecaster.quantiles
+            forecaster.floor = forecaster.floor if floor is None else floor
+            forecaster.cap = forecaster.cap if cap is None else cap
+            rules = {name: rules[name] or saved for name, saved in asdict(forecaster.rules).items()}
+            forecaster.rules = Rules(**rules)
+            named = [name for name in forecaster.targets if name != "y" or len(forecaster.targets) > 1]
+            columns |= {"target": target or named, "past": forecaster.past, "static": forecaster.static}
+        frame = read_table(
+            table,
+            **{role: names or () for role, names in columns.items()},
+            future=future,
+            sheet=sheet,
+            missing=missing or (),
+            decimal=decimal,
+            date_order=date_order,
+            encoding=encoding,
+            **rules,
+        )
+        roles, fiscal_labels = frame.attrs["roles"], frame.attrs.get("fiscal_labels")
+        for note in frame.attrs["notes"]:
+            say(note)
+        if model is None:
+            options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, "progress": not quiet}
+            options |= rules | {"floor": floor, "cap": cap}
+            forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), **roles, **options).fit(frame)
+        else:
+            if lacking := [name for name in forecaster.future if name not in frame]:
+                raise InputError(f"the saved forecaster needs {', '.join(lacking)} in a table after --future")
+            if roles["future"] and not forecaster.future:
+                frame = frame[frame["ds"] <= frame.dropna(subset=roles["targets"], how="all")["ds"].max()]
+                say(f"the saved forecaster was fitted without {', '.join(roles['future'])}, so the plan is not used")
+            expected = forecaster.targets or ["y"]
+            if len(roles["targets"]) == len(expected) == 1:  # A lone target may go by another name.
+                frame = frame.rename(columns={roles["targets"][0]: expected[0]})
+            say(f"when it was fitted, {forecaster.report}")
+        if save is not None:
+            forecaster.save(save)
+            say(f"saved the forecaster in {save}")
 
-    result = forecaster.predict(frame).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
-    if out is None:
-        typer.echo(to_csv(result), nl=False)
-    else:
-        with storage.replacing(out) as scratch:
-            scratch.write_bytes(to_csv(result).encode())
-        say(f"wrote {out}")
-    if plot is not None:
-        with storage.replacing(plot) as scratch:
-            draw(forecaster.history(frame), result).savefig(scratch)
-        say(f"wrote {plot}")
+        newer = None if model is None else frame
+        result = forecaster.predict(newer).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
+        if out is None:
+            typer.echo(to_csv(result, fiscal_labels), nl=False)
+        else:
+            with storage.replacing(out) as scratch:
+                scratch.write_bytes(to_csv(result, fiscal_labels).encode())
+            say(f"wrote {out}")
+        if plot is not None:
+            with storage.replacing(plot) as scratch:
+                draw(forecaster.history(newer), result).savefig(scratch)
+            say(f"wrote {plot}")
+
+
+@contextmanager
+def _speaking_of_flags(quiet: bool) -> Iterator[Callable[[object], None]]:
+    """Gives a function that says each note once. In notes, warnings and errors, keyword arguments become flags."""
+    from recurra.forecast import SeriesWarning
+
+    said = set()
+
+    def say(note: object) -> None:
+        if not quiet and str(note) not in said:
+            said.add(str(note))
+            typer.echo(_with_flags(str(note)), err=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", SeriesWarning)
+        warnings.showwarning = lambda message, *_, **__: say(message)
+        try:
+            yield say
+        except InputError as error:
+            raise InputError(_with_flags(str(error))) from error
+
+
+def _with_flags(text: str) -> str:
+    """date_order="dmy" becomes --date-order dmy, and id=... becomes --id."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')} {match[2] or ''}".rstrip()
+
+    return re.sub(rf'\b({KEYWORDS})=(?:\.\.\.|"([^"]*)")', flag, text)
 
 
 def _check_outputs(inputs: list[Path | None], out: Path | None, plot: Path | None, save: Path | None) -> None:

@@ -5,6 +5,7 @@ from recurra.errors import require
 require("pandas", "forecast")
 
 from recurra.forecast.forecaster import Forecaster  # noqa: E402
-from recurra.forecast.tables import read_table  # noqa: E402
+from recurra.forecast.panel import SeriesWarning  # noqa: E402
+from recurra.tables import read_table  # noqa: E402
 
-__all__ = ["Forecaster", "read_table"]
+__all__ = ["Forecaster", "SeriesWarning", "read_table"]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from dateutil.easter import easter
 
-from recurra.forecast.timeline import DAY, Timeline
+from recurra.tables.timeline import DAY, Timeline
 
 YEAR_PHASES = 365
 HOLIDAY_KEYS = 12 * 35 + 1  # The last key stands for "no such day".

@@ -1,6 +1,6 @@
 """Fitting and forecasting on arrays: the linear part, then the xLSTM, then the blend and its bands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from recurra import training
 from recurra.errors import InputError
 from recurra.forecast.blend import MEMBERS, Blend, Members
+from recurra.forecast.bounds import natural_floor
 from recurra.forecast.network import Network, quantile_loss
 from recurra.forecast.panel import Panel
 from recurra.forecast.plan import Plan
@@ -89,11 +90,16 @@ class Model:
         self.network.linear.solve(windows, until)
         return windows
 
-    def predict(self, panel: Panel, origins: np.ndarray, levels: Sequence[float]) -> tuple[np.ndarray, Members]:
-        """The (levels, B, C, H) quantiles, each from the rows before its origin, and the members behind them."""
-        windows = Windows(panel, self.plan, self.traits)
+    def predict(
+        self, panel: Panel, origins: np.ndarray, levels: Sequence[float], strangers: Collection[str] = ()
+    ) -> tuple[np.ndarray, Members]:
+        """The (levels, B, C, H) quantiles, each from the rows before its origin, and the members behind them.
+
+        `strangers` are series that share no more than a name with one that was fitted.
+        """
+        windows = Windows(panel, self.plan, {name: own for name, own in self.traits.items() if name not in strangers})
         members = self.members(windows, origins)
-        return _keep_sign(self.blend.quantiles(members, levels), panel, origins), members
+        return self.blend.quantiles(members, levels), members
 
     @torch.no_grad()
     def members(self, windows: Windows, origins: np.ndarray) -> Members:
@@ -124,7 +130,7 @@ class Model:
         for half in (early, ~early):
             other = Blend.fit(members.select(~half), truth[~half], scale[~half], independent / 2)
             bands[:, half] = other.quantiles(members.select(half), (0.1, 0.5, 0.9))
-        low, point, high = _keep_sign(bands, panel, origins)
+        low, point, high = np.maximum(bands, natural_floor(panel, origins))
         known = np.isfinite(truth)
         rivals = (members.forecasts[MEMBERS.index(name)] for name in ("seasonal naive", "last value"))
         error, seasonal, latest = (float((abs(x - truth) / scale)[known].mean()) for x in (point, *rivals))
@@ -140,10 +146,3 @@ def _batches(windows: Windows, origins: np.ndarray, until: np.ndarray, seed: int
     random, size = np.random.default_rng(seed), max(4, BATCH // windows.values.shape[1])
     while True:
         yield windows.batch(random.choice(origins, size), until)
-
-
-def _keep_sign(forecasts: np.ndarray, panel: Panel, origins: np.ndarray) -> np.ndarray:
-    """A series that has never been negative is not forecast to become so."""
-    negatives = np.pad(np.cumsum(panel.targets < 0, 0), ((1, 0), (0, 0)))
-    never = negatives[origins] == negatives[panel.starts[panel.series[origins]]]
-    return np.where(never[..., None], np.maximum(forecasts, 0), forecasts)

@@ -1,16 +1,20 @@
 """Frames as arrays: every series laid on one timeline, end to end, with NaN where nothing was observed."""
 
+import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from recurra.errors import InputError
-from recurra.forecast.timeline import Timeline, infer
+from recurra.forecast.covariates import Code, check_labels, code_of, encode
+from recurra.tables import zones
+from recurra.tables.frames import MAX_VALUES, Roles, checked, covariates_of, in_order, is_observed, numbers_of
+from recurra.tables.timeline import Timeline, infer
 
-MAX_VALUES = 20_000_000
-MAX_LABELS = 32  # Rarer labels of a text covariate share one code.
+
+class SeriesWarning(UserWarning):
+    """Says what a forecaster made of a frame: rows that it filled or left out, and series that are new or stopped."""
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Panel:
     series: np.ndarray  # (N,) which series a row belongs to
     times: pd.Index  # (N,)
     steps: np.ndarray  # (N,)
+    wall_steps: np.ndarray  # (N,) the same as the wall clock counts them, for finding a row's place in a cycle
     targets: np.ndarray  # (N, C)
     past: np.ndarray  # (N, P) covariates, standardised like the next two
     future: np.ndarray  # (N, F)
@@ -35,28 +40,28 @@ class Panel:
 
 @dataclass(frozen=True)
 class Schema:
-    """How a forecaster reads frames. A covariate's code is its mean and spread, or the labels that it takes."""
+    """How a forecaster reads frames."""
 
     timeline: Timeline
     horizon: int
     targets: list[str]
-    past: dict[str, Any]
-    future: dict[str, Any]
-    static: dict[str, Any]
+    past: dict[str, Code]
+    future: dict[str, Code]
+    static: dict[str, Code]
 
     @classmethod
-    def infer(cls, frame: pd.DataFrame, horizon: int, targets: list[str], **covariates: list[str]) -> "Schema":
-        taken = ["unique_id", "ds", *(name for names in covariates.values() for name in names)]
-        if not targets and isinstance(frame, pd.DataFrame) and "y" not in frame:
-            targets = [name for name in frame.select_dtypes("number") if name not in taken]
-        targets = targets or ["y"]
-        if odd := [
-            name for name in (*targets, *taken) if not isinstance(name, str) or (name in targets and name in taken)
-        ]:
-            raise InputError(f"the column {odd[0]!r} needs a name that is text, and only one role")
-        frame, _, series = _sorted(frame, [*targets, *taken[2:]])
-        codes = {role: {name: _code(frame[name]) for name in names} for role, names in covariates.items()}
-        return cls(infer(pd.Index(frame["ds"]), series), horizon, targets, **codes)
+    def infer(cls, frame: pd.DataFrame, horizon: int, roles: Roles) -> "Schema":
+        frame, _, series = _sorted(frame, [*roles["targets"], *covariates_of(roles)])
+        history = frame[is_observed(frame, roles["targets"])]
+        past, static = (
+            {name: code_of(frame[name], False) for name in names} for names in (roles["past"], roles["static"])
+        )
+        future = {name: code_of(history[name], True) for name in roles["future"]}
+        return cls(infer(pd.Index(frame["ds"]), series), horizon, roles["targets"], past, future, static)
+
+    @property
+    def roles(self) -> Roles:
+        return Roles(targets=self.targets, past=list(self.past), future=list(self.future), static=list(self.static))
 
     @property
     def columns(self) -> list[str]:
@@ -69,12 +74,12 @@ class Schema:
         kept = {name: frame[name] for name in ("unique_id", "ds") if name in frame}
         for name in self.columns:
             labelled = "labels" in codes.get(name, ())
-            kept[name] = frame[name].astype(str).where(frame[name].notna()) if labelled else _numbers(frame[name])
+            kept[name] = frame[name].astype(str).where(frame[name].notna()) if labelled else numbers_of(frame[name])
         return pd.DataFrame({name: pd.Series(column).array for name, column in kept.items()}, copy=True)
 
     def rows_before(self, frame: pd.DataFrame, steps: np.ndarray) -> pd.DataFrame:
         """The rows of each series that come before its step in `steps`."""
-        frame, _, series = _sorted(frame, [])
+        frame, _, series = _sorted(frame, self.columns)
         return frame[self.timeline.steps(pd.Index(frame["ds"])) < steps[series]]
 
     def long_frame(
@@ -97,12 +102,9 @@ class Schema:
     def panel(self, frame: pd.DataFrame, future: pd.DataFrame | None = None, needs_future: bool = False) -> Panel:
         """Lay out `frame`. Known-future covariates come from `future`, or else from rows after the last targets."""
         frame, ids, series = _sorted(frame, self.columns)
-        targets = np.column_stack([_numbers(frame[name]) for name in self.targets])
-        for name, seen in zip(self.targets, np.isfinite(targets).T, strict=True):
-            if (empty := np.bincount(series[seen], minlength=len(ids)) == 0).any():
-                raise InputError(f"series {ids[empty][0]!r} has no value of {name!r} at all")
+        targets = np.column_stack([numbers_of(frame[name]) for name in self.targets])
         if self.future:
-            ahead = pd.Series(np.isnan(targets).all(1))[::-1].groupby(series[::-1]).cummin()[::-1].to_numpy()
+            ahead = _rows_ahead(frame["ds"], series, np.isfinite(targets).any(1))
             future = frame[ahead] if future is None and ahead.any() else future
             frame, series, targets = frame[~ahead], series[~ahead], targets[~ahead]
         elif future is not None:
@@ -122,39 +124,30 @@ class Schema:
             table[(starts - first_step)[series] + steps] = values
             return table
 
+        all_times = self.timeline.shift(times[last][owner], all_steps - last_step[owner])
         panel = Panel(
             ids=ids,
             named="unique_id" in frame,
             starts=starts,
             ends=starts + sizes - self.horizon,
             series=owner,
-            times=self.timeline.shift(times[last][owner], all_steps - last_step[owner]),
+            times=all_times,
             steps=all_steps,
+            wall_steps=self.timeline.wall_steps(all_times, all_steps),
             targets=spread(targets),
-            past=spread(_encode(frame, self.past)),
-            future=spread(_encode(frame, self.future)),
-            static=np.nan_to_num(_encode(_static(frame[list(self.static)], series), self.static)),
+            past=spread(encode(frame, self.past)),
+            future=spread(encode(frame, self.future)),
+            static=np.nan_to_num(encode(_static(frame[list(self.static)], series), self.static)),
         )
         if needs_future and self.future:
             if future is None:
-                raise InputError(
-                    f"give {', '.join(self.future)} for the next {self.horizon} steps (future=, or --future)"
-                )
+                raise InputError(f"give {', '.join(self.future)} for the next {self.horizon} steps with future=...")
             self._add_future(panel, future)
         return panel
 
     def _steps(self, times: pd.Index, series: np.ndarray, ids: pd.Index) -> np.ndarray:
-        dated, zoned = isinstance(times, pd.DatetimeIndex), getattr(times, "tz", None) is not None
-        if dated == (self.timeline.unit == "count") or zoned != (self.timeline.zone is not None):
-            raise InputError(f"ds is of type {times.dtype}, unlike the times that the forecaster was fitted on")
-        steps = self.timeline.steps(times)
+        steps = self.timeline.distinct_steps(times, series, ids)
         gaps = np.where(series[1:] == series[:-1], np.diff(steps), -1)
-        if (gaps == 0).any():
-            row = int((gaps == 0).argmax()) + 1
-            raise InputError(
-                f"duplicate timestamps: series {ids[series[row]]!r} has two rows for {times[row]} ({self.timeline}); "
-                "name the column that tells series apart (--id), or combine the rows (--duplicates sum, mean or last)"
-            )
         if (gaps > 0).sum() >= 5 and not (gaps == 1).any():
             raise InputError(f"these times are further apart than the forecaster's, which are {self.timeline}")
         return steps
@@ -164,7 +157,7 @@ class Schema:
             row = int(np.where(series[1:] == series[:-1], np.diff(steps), 0).argmax())
             raise InputError(
                 f"over 95% of the steps ({self.timeline}) have no row; the longest gap runs from {times[row]} to "
-                f"{times[row + 1]}: mend that date, or choose a longer step with --freq"
+                f"{times[row + 1]}: mend that date, or choose a longer step with freq=..."
             )
         if (count := sizes.sum() * (len(self.targets) + len(self.past) + len(self.future))) > MAX_VALUES:
             raise InputError(f"history and horizon hold {count:,} values, over the limit of {MAX_VALUES:,}")
@@ -182,80 +175,36 @@ class Schema:
             pd.MultiIndex.from_arrays([owners, panel.steps[rows]])
         )
         absent = found < 0
+        lacking = absent.copy()
+        if absent.any() and zones.are_skipped(panel.times[rows[absent]].unique()):
+            lacking[:] = False
+            note = f"the future lacks {panel.times[rows[absent][0]]}, as if the clocks skip it; tz=... leaves it out"
+            warnings.warn(note, SeriesWarning, stacklevel=4)
+        # Nobody plans for a series that has stopped.
+        stopped = ~(abs(panel.targets[panel.ends - 1]) > 0).any(1) & absent.reshape(-1, self.horizon).all(1)
+        lacking &= ~np.repeat(stopped, self.horizon) | stopped.all()
         # On business days an absent row may be a holiday, so there a few are masked like any other blank.
-        if (short := absent.reshape(-1, self.horizon).mean(1) > (0.4 if self.timeline.slots else 0)).any():
-            row = rows[absent & np.repeat(short, self.horizon)][0]
+        allowed = 0.4 if self.timeline.unit == "clock" and self.timeline.slots else 0
+        if (short := lacking.reshape(-1, self.horizon).mean(1) > allowed).any():
+            row = rows[lacking & np.repeat(short, self.horizon)][0]
             raise InputError(
                 f"the future covariates have no row for series {panel.ids[panel.series[row]]!r} at {panel.times[row]}; "
-                f"they must cover the {self.horizon} steps after its history"
+                f"{', '.join(self.future)} must cover the {self.horizon} steps after its history"
             )
-        panel.future[rows[~absent]] = _encode(future, self.future)[found[~absent]]
-
-
-def as_list(items: Any) -> list[Any]:
-    """One name or number may stand for a list of one."""
-    return [items] if isinstance(items, str | int | float) else list(items)
+        check_labels(future.iloc[found[~absent]], self.future)
+        panel.future[rows[~absent]] = encode(future, self.future)[found[~absent]]
 
 
 def _sorted(frame: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, pd.Index, np.ndarray]:
-    """Check a frame and sort it by series and time. Also gives the ids, and each row's index among them."""
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(
-            f"expected a pandas DataFrame with the columns unique_id, ds and y, got {type(frame).__name__}"
-        )
-    if absent := [name for name in ("ds", *columns) if list(frame.columns).count(name) != 1]:
-        raise InputError(f"the frame needs exactly one column {absent[0]!r}; it has {list(frame.columns)}")
-    if frame.empty:
-        raise InputError("the frame has no rows")
-    if len(frame) > MAX_VALUES:
-        raise InputError(f"the frame has {len(frame):,} rows, over the limit of {MAX_VALUES:,} values")
-    series, ids = pd.factorize(frame["unique_id"] if "unique_id" in frame else pd.Series("y", index=frame.index))
-    times = _times(frame["ds"])
-    if (blank := (series < 0) | times.isna().to_numpy()).any():
-        raise InputError(f"row {frame.index[blank][0]} has no ds or no unique_id")
-    order = np.lexsort((times.rank(method="dense"), series))
-    return frame.assign(ds=times).iloc[order], pd.Index(ids), series[order]
+    return in_order(checked(frame, columns))
 
 
-def _times(column: pd.Series) -> pd.Series:
-    if isinstance(column.dtype, pd.PeriodDtype):
-        return column.dt.to_timestamp()
-    if pd.api.types.is_datetime64_any_dtype(column) or pd.api.types.is_numeric_dtype(column):
-        return column
-    from recurra.forecast.tables.dates import parse_times
-
-    return parse_times(column.map(str, na_action="ignore").fillna(""))
-
-
-def _numbers(column: pd.Series) -> np.ndarray:
-    try:
-        values = pd.to_numeric(column).to_numpy(np.float64, na_value=np.nan)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"column {column.name!r} must hold numbers: {error}") from error
-    if (abs(values) > 1e100).any():
-        raise InputError(f"column {column.name!r} holds {values[abs(values) > 1e100][0]}; mark unknown values as NaN")
-    return values
-
-
-def _code(column: pd.Series) -> dict[str, Any]:
-    if column.isna().all():
-        raise InputError(f"the covariate {column.name!r} has no value at all")
-    if not pd.api.types.is_numeric_dtype(column.dropna().infer_objects()):
-        return {"labels": column.dropna().astype(str).value_counts().index[:MAX_LABELS].tolist()}
-    values = _numbers(column)
-    return {"mean": float(np.nanmean(values)), "spread": float(np.nanstd(values)) or 1.0}
-
-
-def _encode(frame: pd.DataFrame, codes: dict[str, Any]) -> np.ndarray:
-    columns = [np.empty((len(frame), 0))]
-    for name, code in codes.items():
-        if "labels" in code:
-            found = pd.Index(code["labels"]).get_indexer(frame[name].astype(str))
-            flags = found[:, None] == np.arange(len(code["labels"]))
-            columns.append(np.where(frame[name].isna().to_numpy()[:, None], np.nan, flags))
-        else:
-            columns.append((_numbers(frame[name])[:, None] - code["mean"]) / code["spread"])
-    return np.hstack(columns)
+def _rows_ahead(times: pd.Series, series: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The rows that are a plan: those after the last value of all, if the series end together, or else of their own."""
+    present, ends = times[observed].max(), times.groupby(series).max()
+    if ((ends == present) | (ends == ends.max())).all():
+        return (times > present).to_numpy()
+    return pd.Series(~observed)[::-1].groupby(series[::-1]).cummin()[::-1].to_numpy()
 
 
 def _static(columns: pd.DataFrame, series: np.ndarray) -> pd.DataFrame:

@@ -8,10 +8,10 @@ import numpy as np
 from recurra.errors import InputError
 from recurra.forecast.effects import Calendar, strongest_cycle
 from recurra.forecast.panel import Panel
-from recurra.forecast.timeline import Timeline
+from recurra.tables.timeline import Timeline
 from recurra.training import Settings
 
-MIN_VALUES = 10
+MIN_VALUES = 6
 MAX_TOKENS = 16  # Patches of history that the network reads.
 
 

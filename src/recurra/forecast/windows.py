@@ -38,7 +38,7 @@ class Windows:
     ) -> None:
         """Series that are not `known` get their traits from their rows before `until`."""
         self.panel, self.plan, calendar = panel, plan, plan.calendar
-        keys = calendar.keys(panel.steps, panel.times)
+        keys = calendar.keys(panel.wall_steps, panel.times)
         self.traits = own = traits.estimate(panel, keys, plan, known, panel.ends if until is None else until)
         series = panel.series
         standard = (traits.compress(panel.targets, own.knee[series]) - own.centre[series]) / own.spread[series]

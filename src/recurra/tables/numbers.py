@@ -5,7 +5,8 @@ import pandas as pd
 
 from recurra.errors import InputError
 
-BLANK = r"|[-–—.?*]+|n[./]?a\.?|nan|nat|null|none|missing|<na>|#[\w/]+[!?]?"
+DASH = r"[$€£¥]?\s*[-–—]\s*[$€£¥]?"  # How accounts show a zero, and statistics a blank.
+BLANK = rf"|{DASH}|[-–—.?*]+|n[./]?a\.?|nan|nat|null|none|missing|<na>|#[\w/]+[!?]?"
 NUMBER = (
     r"(?P<open>\()?(?P<sign>[-+])?(?P<before>[A-Z]{0,2}[$€£¥₹₩₽₺]|[A-Z]{3} |(?:kr|Fr)\.? )? ?(?P<inner>-)?"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*[\d.])?(?:[eE][-+]?\d+)?)(?P<trailing>-)?"
@@ -46,7 +47,7 @@ def parse_numbers(table: pd.DataFrame, decimal: str | None, usual_decimal: str |
     for name, (digits, negative) in split.items():
         mark = decimal or _mark_of(digits, fits[name], assumed)
         if not (valid := digits.str.fullmatch(SPELLINGS[mark])).all():
-            raise _bad_cell(table[name], valid.idxmin(), f"is no number with the decimal mark {mark!r} (--decimal)")
+            raise _bad_cell(table[name], valid.idxmin(), f"is no number with the decimal mark {mark!r} (decimal=...)")
         plain = digits.str.replace("[,' ]" if mark == "." else "[.' ]", "", regex=True).str.replace(",", ".")
         numbers[name] = plain.astype(float) * np.where(negative, -1, 1)
         used = mark if mark == "," and digits.str.contains("[.,]").any() else used
@@ -72,7 +73,7 @@ def _split(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
     parts = text.str.lower().map(TRUTHS).fillna(text).str.extract(f"^{NUMBER}$")
     if parts["digits"].isna().any():
         raise _bad_cell(
-            cells, parts["digits"].isna().idxmax(), "is no number; if it means a blank, pass it to --missing"
+            cells, parts["digits"].isna().idxmax(), "is no number; if it means a blank, pass it to missing=..."
         )
     units = parts["before"].fillna("").str.strip() + parts["after"].fillna("")
     if (odd := (units != units.mode()[0]) & ~parts["digits"].str.fullmatch(r"[0.,]+")).any():
@@ -97,7 +98,7 @@ def _mark_of(digits: pd.Series, fits: list[str], assumed: str | None) -> str:
         return fits[0] if fits else max(SPELLINGS, key=lambda mark: digits.str.fullmatch(SPELLINGS[mark]).sum())
     marked = digits.str.contains("[.,]")
     if assumed is None and marked.any():
-        problem = "may have a decimal or a thousands mark; give the decimal one: --decimal . or --decimal ,"
+        problem = 'may have a decimal or a thousands mark; give the decimal one: decimal="." or decimal=","'
         raise _bad_cell(digits, marked.idxmax(), problem)
     return assumed or "."
 

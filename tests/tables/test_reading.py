@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recurra.errors import InputError
-from recurra.forecast import read_table
-from recurra.forecast.tables import cells, to_csv
+from recurra.tables import cells, read_table, to_csv
 
 DAYS = pd.date_range("2023-12-20", periods=90)
 HOURS = pd.date_range("2024-03-11 18:00", periods=90, freq="h")
@@ -99,7 +98,7 @@ def test_thousands_are_told_from_decimals(read):
     counts = np.arange(90) * 37 + 100
     check(read(table("d;n", DAYS.date, (f"{n:,}".replace(",", ".") for n in counts), separator=";")), values=counts)
     doubtful = table("d;n", DAYS.date, (f"{n / 1000:.3f}" for n in counts + 1000), separator=";")
-    with pytest.raises(InputError, match=r"line 2.*'1.100'.*--decimal"):
+    with pytest.raises(InputError, match=r"line 2.*'1.100'.*decimal="):
         read(doubtful)
     check(read(doubtful, decimal=","), values=counts + 1000)
     check(read(doubtful, decimal="."), values=counts / 1000 + 1)
@@ -109,7 +108,7 @@ def test_one_column_shows_the_thousands_mark_of_the_others(read):
     counts = np.arange(90) * 37 + 100
     small, large = ([f"{n:,}".replace(",", ".") for n in column] for column in (counts, counts + 1000))
     assert read(table("d,a,b", DAYS.date, small, large))["b"].tolist() == list(counts + 1000)
-    with pytest.raises(InputError, match="--decimal"):
+    with pytest.raises(InputError, match="decimal="):
         read(table("d,a,b", DAYS.date, small, VALUES))
 
 
@@ -163,7 +162,7 @@ def test_offsets_that_change_with_summer_time(read):
 
 def test_day_or_month_first_is_never_guessed(read):
     content = table("date,x", [f"01/07/{year}" for year in range(1930, 2020)], VALUES)
-    with pytest.raises(InputError, match=r"'01/07/1930' is ambiguous.*--date-order"):
+    with pytest.raises(InputError, match=r"'01/07/1930' is ambiguous.*date_order="):
         read(content)
     assert read(content, date_order="dmy")["ds"][0] == pd.Timestamp("1930-07-01")
     assert read(content, date_order="mdy")["ds"][0] == pd.Timestamp("1930-01-07")
@@ -182,7 +181,7 @@ def test_dates_are_right_or_called_ambiguous(tmp_path_factory, start, frequency,
     try:
         check(read_table(path), times, VALUES[:count])
     except InputError as error:
-        assert "--date-order" in str(error)
+        assert "date_order=" in str(error)
 
 
 def test_tables_without_dates(read):
@@ -239,7 +238,7 @@ def test_workbooks_and_parquet(tmp_path):
     check(read_table(book))
     with pd.ExcelWriter(book, mode="a") as writer:
         frame.assign(date=HOURS).to_excel(writer, sheet_name="Hourly", index=False)
-    with pytest.raises(InputError, match="--sheet: Daily, Hourly"):
+    with pytest.raises(InputError, match=r"sheet=...: Daily, Hourly"):
         read_table(book)
     check(read_table(book, sheet="Hourly"), HOURS)
     for saved in (frame, frame.set_index("date"), frame.assign(date=DAYS.date)):

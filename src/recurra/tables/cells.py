@@ -14,7 +14,7 @@ import pandas as pd
 
 from recurra import text
 from recurra.errors import InputError, require
-from recurra.forecast.panel import MAX_VALUES
+from recurra.tables.frames import MAX_VALUES
 
 MAX_BYTES = 200_000_000
 SAMPLE_LINES = 300
@@ -32,7 +32,7 @@ def read_cells(path: Path, sheet: str | None, encoding: str | None, decimal: str
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return Cells(_tidy(_workbook(data, sheet)))
     if sheet is not None:
-        raise InputError("--sheet is for workbooks, and this file is none")
+        raise InputError("sheet=... is for workbooks, and this file is none")
     if data.startswith(b"PAR1"):
         return Cells(_parquet(data), named=True)
     content = re.sub(r"\r+\n?", "\n", text.decode(data, "the file", encoding)).rstrip("\x1a")
@@ -105,7 +105,7 @@ def _is_one_number(lines: list[str], body: list[str], separator: str, decimal: s
         return "," not in headings[-1]
     firsts = pd.to_numeric(pd.Series([line.split(",")[0] for line in body]), errors="coerce")
     if decimal is None and not (firsts.diff()[1:] == 1).all():
-        raise InputError(f"{body[0]!r} may be one number or two columns; say which with --decimal , or --decimal .")
+        raise InputError(f'{body[0]!r} may be one number or two columns; say which with decimal="," or decimal="."')
     return decimal == ","
 
 
@@ -128,7 +128,7 @@ def _workbook(data: bytes, sheet: str | None) -> pd.DataFrame:
     choices = numeric or list(grids)
     if len(choices) != 1:
         raise InputError(
-            f"choose one of the sheets with --sheet: {', '.join(choices)}" if choices else "no cell is filled"
+            f"choose one of the sheets with sheet=...: {', '.join(choices)}" if choices else "no cell is filled"
         )
     grid = grids[choices[0]].map(lambda cell: str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell))
     return grid.set_axis(grid.index + sheets[choices[0]].start[0]).astype(str)

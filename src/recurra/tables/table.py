@@ -10,14 +10,17 @@ import pandas as pd
 from pandas.api.types import is_string_dtype as is_text
 
 from recurra.errors import InputError
-from recurra.forecast.panel import as_list
-from recurra.forecast.tables import numbers
-from recurra.forecast.tables.cells import read_cells
-from recurra.forecast.tables.header import TOTAL, find_table, kind_of_cell, kind_of_column
-from recurra.forecast.tables.time_columns import join_time
 from recurra.storage import PathLike
+from recurra.tables import layouts, numbers
+from recurra.tables.cells import read_cells
+from recurra.tables.frames import LEFT_OUT, listing
+from recurra.tables.header import SUBTOTAL, TOTAL, find_table, kind_of_cell, kind_of_column
+from recurra.tables.identifiers import ID_NAME
+from recurra.tables.time_columns import PART_NAME, join_time
 
-ID_NAME = r"(?i)(.*[\W_])?(id|series|symbol|ticker|sku|item|store|shop|product|station|sensor|site|region|country)"
+DATE_PART = PART_NAME.format("year|quarter|month|week|day|weekday|hour")
+DOCUMENT_NUMBER = r"(?i)(order|invoice|receipt|document|transaction|customer|line)[\W_]*(id|no\.?|nr|num|number|#)"
+PLANNED_NAME = r"(?i).*(promo|price|preis|prix|precio|discount|offer|campaign|holiday|event|budget|plan\b|temp).*"
 
 
 class Spelling(NamedTuple):
@@ -31,11 +34,20 @@ class Spelling(NamedTuple):
 class Table:
     """Named columns of cells, indexed by their lines in the file."""
 
-    def __init__(self, path: PathLike, spelling: Spelling, sheet: str | None = None) -> None:
+    def __init__(self, path: PathLike, spelling: Spelling, named: layouts.Named, sheet: str | None = None) -> None:
         self.spelling = spelling
         self.notes: list[str] = []
-        grid, self.separator, named = read_cells(Path(path).expanduser(), sheet, spelling.encoding, spelling.decimal)
-        cells = grid if named else find_table(grid, self.notes)
+        self.melted = False
+        cells, self.separator, headed = read_cells(Path(path).expanduser(), sheet, spelling.encoding, spelling.decimal)
+        if not headed:
+            rows = cells[(cells != "").any(axis=1)]
+            if len(rows) < 2:
+                raise InputError("there are no rows of data")
+            if (long := layouts.melt(rows, named, self.notes)) is not None:
+                cells, self.melted = long, True
+            else:
+                body = find_table(cells, [*named.time, *named.values, *named.labels], self.notes)
+                cells = layouts.fill_down(body, self.notes)
         if cells.empty:
             raise InputError("there are no rows of data")
         self.cells = cells.apply(
@@ -52,9 +64,9 @@ class Table:
         """The columns that a user means, by name or by position from 1."""
         by_position = {str(position + 1): column for position, column in enumerate(self.kinds)}
         found = []
-        for name in map(str, as_list(wanted)):
+        for name in wanted:
             if (column := self.find(name) or by_position.get(name)) is None:
-                raise InputError(f"there is no column {name!r}; the columns are {listing(list(self.kinds), 30)}")
+                raise InputError(f"there is no column {name!r}; the columns are {listing(self.kinds, 30)}")
             found.append(column)
         return list(dict.fromkeys(found))
 
@@ -67,8 +79,8 @@ class Table:
         drop = np.zeros(len(cells), bool)
         if time:
             when = cells[time[0]]
-            untimed = (~when.str.contains(r"\d") | when.str.fullmatch(TOTAL)).to_numpy()
-            totals = cells[untimed].apply(lambda column: column.str.fullmatch(TOTAL)).any(axis=1)
+            untimed = (~when.str.contains(r"\d") | when.str.fullmatch(f"{TOTAL}|{SUBTOTAL}")).to_numpy()
+            totals = cells[untimed].apply(lambda column: column.str.fullmatch(f"{TOTAL}|{SUBTOTAL}")).any(axis=1)
             drop[untimed] = totals | cells.loc[untimed, values].apply(numbers.is_blank).all(axis=1)
         for position in range(len(cells) - 1, max(len(cells) - 30, 0), -1):
             row = cells.iloc[position]
@@ -82,7 +94,7 @@ class Table:
         if drop.all():
             raise InputError("there are no rows of data")
         if drop.any():
-            self.notes.append(f"left out as totals or notes: line {listing(list(map(str, cells.index[drop])))}")
+            self.notes.append(f"left out as totals or notes: line {listing(cells.index[drop])}")
             self.cells = self.cells[~drop]
 
     def _is_sum(self, position: int, name: str) -> bool:
@@ -101,47 +113,57 @@ class Table:
             raise InputError(f"line {blank.idxmax()} has no time in column {time[0]!r}")
         return text
 
-    def find_ids(self, times: pd.Series | None, exclude: list[str]) -> list[str]:
-        """The columns that tell series apart, which are those that explain why times repeat."""
-        cells = self.cells.drop(columns=exclude).reset_index(drop=True)
-        if "unique_id" in cells:
-            return ["unique_id"]
-        filled = [name for name in cells if self.kinds[name] == "text" or re.fullmatch(ID_NAME, name)]
-        labels = [
-            name for name in filled if (cells[name] != "").mean() > 0.9 and cells[name].nunique() <= len(cells) / 2
+    def find_plan(self, times: pd.Series, targets: list[str], others: list[str], ids: list[str]) -> list[str]:
+        """The columns that go on after the last of the targets, and so are known in advance.
+
+        With no `targets` named, a column that goes on may as well be a series that is reported sooner. Then only
+        labels, flags and columns that are named like a plan count.
+        """
+        others = [name for name in others if self.kinds[name] in ("number", "text") and not self._is_bookkeeping(name)]
+        likely = [
+            name
+            for name in others
+            if self.kinds[name] == "text" or self.is_flag(name) or re.fullmatch(PLANNED_NAME, name)
         ]
-        named = [name for name in labels if re.fullmatch(ID_NAME, name)]
-        if times is None:
-            return (
-                named
-                or [name for name in labels if (cells[name] != cells[name].shift()).sum() == cells[name].nunique()][:1]
-            )
-        when = times.reset_index(drop=True)
-        if when.duplicated().mean() < 0.1:
-            return [name for name in named if (cells[name] != cells[name].shift()).sum() == cells[name].nunique()][:1]
-        most = when.value_counts().max()
-        codes = [name for name in cells if name not in labels and 1 < cells[name].nunique() <= most]
-        choices = [*([name] for name in (*named, *labels)), named, labels, *([name] for name in codes[:20])]
-        for choice in filter(None, choices):
-            if pd.concat([cells[choice], when.rename(0)], axis=1).duplicated().mean() < 0.02:
-                return choice
-        return named or labels[:1]
+        values = targets or [name for name in others if name not in likely]
+        if not values or not (likely or targets):
+            return []
+        observed = ~self.cells[values].apply(numbers.is_blank).all(axis=1).to_numpy()
+        ahead = (times > times[observed].max()).to_numpy()
+        candidates = others if targets and times[ahead].nunique() > 2 else likely
+        going_on = [name for name in candidates if not numbers.is_blank(self.cells[name][ahead]).all()]
+        return [name for name in going_on if self._varies(name, ids, observed)]
+
+    def _varies(self, name: str, ids: list[str], rows: np.ndarray) -> bool:
+        """Whether a column changes within a series, and if it is text, repeats its labels as remarks do not."""
+        cells = self.cells[rows]
+        filled = cells[name][~numbers.is_blank(cells[name])]
+        remarks = self.kinds[name] == "text" and filled.nunique() > len(filled) / 2
+        return not remarks and len(cells[[*ids, name]].drop_duplicates()) > max(
+            len(cells[ids].drop_duplicates()) * bool(ids), 1
+        )
+
+    def is_flag(self, name: str) -> bool:
+        """Whether a column only says yes or no, perhaps by being blank."""
+        return self.cells[name].nunique() <= 2
 
     def find_targets(self, names: list[str]) -> list[str]:
         numeric = [name for name in names if self.kinds[name] == "number"]
         if not numeric:
-            raise InputError(
-                f"no column of numbers is left to forecast; the columns are {listing(list(self.kinds), 30)}"
-            )
+            raise InputError(f"no column of numbers is left to forecast; the columns are {listing(self.kinds, 30)}")
         if "y" in numeric and "ds" in self.kinds:
             return ["y"]
         return [name for name in numeric if not self._is_bookkeeping(name)] or numeric
 
     def _is_bookkeeping(self, name: str) -> bool:
-        """Whether a column only numbers the rows or repeats a part of the date."""
-        if name.lower() in ("year", "quarter", "month", "week", "day", "weekday", "hour"):
-            return True
+        """Whether a column only numbers rows or things, repeats a part of the date, or says true or false."""
         column = self.cells[name]
+        if re.fullmatch(DATE_PART, name) or re.fullmatch(DOCUMENT_NUMBER, name):
+            return True
+        if re.fullmatch(ID_NAME, name) and column.nunique() == 1:
+            return True
+        if column[:50].astype(str).str.lower().isin(numbers.TRUTHS).all():
+            return True
         return (pd.to_numeric(column[:50], errors="coerce").diff()[1:].abs() == 1).all() and column.is_unique
 
     def values(self, numeric: list[str], labels: list[str]) -> pd.DataFrame:
@@ -153,9 +175,15 @@ class Table:
         codes = pd.to_numeric(markers.str.replace(",", "."), errors="coerce").dropna().tolist()
         if markers.empty and (codes := sorted({code for name in frame if (code := numbers.sentinel(frame[name]))})):
             self.notes.append(
-                f"took {listing([f'{code:g}' for code in codes])} to mean missing (--missing overrides this)"
+                f"took {listing([f'{code:g}' for code in codes])} to mean missing (missing=... overrides this)"
             )
         return frame.mask(frame.isin(codes)).join(self.cells[labels]).reset_index(drop=True)
+
+    def mark_left_out(self, frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
+        """Mark the cells that may stand for no sale: dashes and, where a series has no rows of its own, empty ones."""
+        pattern = numbers.DASH + "|" * (self.melted or len(targets) > 1)
+        marks = {name: self.cells[name].str.fullmatch(pattern) for name in targets if is_text(self.cells[name])}
+        return frame.assign(**{name: frame[name].mask(mark.to_numpy(), LEFT_OUT) for name, mark in marks.items()})
 
     def _usual_decimal(self, numeric: list[str]) -> str | None:
         """A point, unless something hints at a decimal comma: semicolons, dates like 31.12.2024, unquoted commas."""
@@ -164,23 +192,3 @@ class Table:
         dotted = self.cells.iloc[0].str.match(r"\d\d?\.\d\d?\.\d").any()
         commas = self.separator != "," and any(self.cells[name].str.contains(",").any() for name in numeric)
         return None if dotted or commas else "."
-
-    def series_names(self, ids: list[str]) -> pd.Series:
-        columns = [self.cells[name].astype(str).str.normalize("NFC") for name in ids]
-        for column in columns:
-            if (column == "").any():
-                raise InputError(f"line {(column == '').idxmax()} has no name in column {column.name!r}")
-        names = columns[0].str.cat(columns[1:], sep="/") if len(ids) > 1 else columns[0]
-        counts = names.value_counts()
-        folded = counts.index.str.normalize("NFKC").str.casefold().str.strip(". ")
-        if (slips := folded.duplicated() & (counts < counts.max() / 4)).any():
-            slip = counts.index[slips][0]
-            usual = counts.index[folded == folded[slips][0]][0]
-            raise InputError(
-                f"line {(names == slip).idxmax()}: {slip!r} looks like another spelling of the series {usual!r}"
-            )
-        return names.reset_index(drop=True)
-
-
-def listing(names: list[str], most: int = 14) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -12,6 +12,7 @@ SECOND = 1_000_000  # Clock time is counted in microseconds.
 MINUTE, HOUR, DAY, WEEK = 60 * SECOND, 3600 * SECOND, 86400 * SECOND, 7 * 86400 * SECOND
 YEAR = int(365.25 * DAY)
 MONDAY = 4 * DAY  # 1970 began on a Thursday.
+MAX_STRAYS = 0.1  # The share of times that may lie outside the usual weekdays.
 UNITS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
 DAY_RULES = {
     "last day": offsets.MonthEnd(0),
@@ -25,9 +26,11 @@ class Timeline:
     """Numbers moments as consecutive steps.
 
     Attributes:
-        unit: "count" for plain numbers, "clock" for a fixed duration, "month" for calendar months.
+        unit: "count" for plain numbers, "clock" for a fixed duration, "month" for calendar months, "retail" for
+            months of four or five whole weeks.
         stride: Numbers, microseconds or months from one step to the next.
         slots: Where only some steps of a week exist (business days, opening hours), their offsets from Monday.
+            For "retail", the offsets from the anchor of the three months of a quarter.
         days: The days of the month on which "month" steps fall: numbers, or names in DAY_RULES.
         zone: The time zone. Steps shorter than a day run in real time, all others by the wall clock.
         anchor: The position of a step, which aligns the others.
@@ -46,12 +49,43 @@ class Timeline:
         if self.unit == "month":
             late = self._wall(times).day >= 8 + 14 * (self.days[0] != 1) if len(self.days) == 2 else 0
             return (position - int(self.anchor)) // int(self.stride) * len(self.days) + np.asarray(late)
-        if not self.slots:
+        if not self.slots or self.unit == "retail":
             return np.floor((position - self.anchor) / self.stride + 0.5).astype(np.int64)
         weeks, within = np.divmod(position - MONDAY, WEEK)
-        if (strays := ~np.isin(within, self.slots)).any():
+        if (strays := self.strays(times)).any():
             raise InputError(f"{times[strays][0]} is not among the steps of this timeline ({self})")
         return weeks * len(self.slots) + np.searchsorted(self.slots, within)
+
+    def strays(self, times: pd.Index) -> np.ndarray:
+        """Which moments fall on a weekday or an hour that has no step."""
+        if self.unit != "clock" or not self.slots:
+            return np.zeros(len(times), bool)
+        return ~np.isin((self._position(times) - MONDAY) % WEEK, self.slots)
+
+    def check_type(self, times: pd.Index) -> None:
+        dated, zoned = isinstance(times, pd.DatetimeIndex), getattr(times, "tz", None) is not None
+        if dated == (self.unit == "count") or zoned != (self.zone is not None):
+            raise InputError(f"ds is of type {times.dtype}, unlike the times that the forecaster was fitted on")
+
+    def distinct_steps(self, times: pd.Index, series: np.ndarray, ids: pd.Index) -> np.ndarray:
+        """The steps of moments that are sorted within each series, none of which may have two in one step."""
+        self.check_type(times)
+        steps = self.steps(times)
+        if (twice := (np.diff(steps) == 0) & (np.diff(series) == 0)).any():
+            row = int(twice.argmax()) + 1
+            raise InputError(
+                f"duplicate timestamps: series {ids[series[row]]!r} has two rows for {times[row]} ({self}); name the "
+                'column that tells series apart (id=...), or combine the rows (duplicates="sum", "mean" or "last")'
+            )
+        return steps
+
+    def wall_steps(self, times: pd.Index, steps: np.ndarray) -> np.ndarray:
+        """`steps` as the wall clock counts them, so that 08:00 keeps its place in the day when the clocks change."""
+        if self.zone is None or not self._real_time:
+            return steps
+        at_anchor = pd.Timestamp(int(self.anchor), unit="us", tz=self.zone).utcoffset().total_seconds() * SECOND
+        moved = self._wall(times).as_unit("us").asi8 - self._position(times) - at_anchor
+        return steps + np.round(moved / self.stride).astype(np.int64)
 
     def shift(self, times: pd.Index, count: np.ndarray) -> pd.Index:
         """The moments `count` steps after `times`."""
@@ -59,6 +93,10 @@ class Timeline:
             return pd.Index(np.round(times.to_numpy() + count * self.stride, 9))
         if self.unit == "month":
             shifted = self._shift_months(times, count)
+        elif self.unit == "retail":
+            steps = self.steps(times)
+            offset = [step // 3 * 13 * WEEK + np.array(self.slots)[step % 3] for step in (steps, steps + count)]
+            shifted = _dates(self._position(times) + offset[1] - offset[0])
         elif self.slots:
             weeks, slot = np.divmod(self.steps(times) + count, len(self.slots))
             shifted = _dates(MONDAY + weeks * WEEK + np.array(self.slots)[slot])
@@ -74,6 +112,8 @@ class Timeline:
         """The lengths in steps of the calendar's short cycles, the main season first."""
         if self.unit == "month":
             lengths = [12 * len(self.days) / self.stride]
+        elif self.unit == "retail":
+            lengths = [12]
         elif self.slots:
             lengths = [len({slot % DAY for slot in self.slots}), len(self.slots)]
         elif self.unit == "clock":
@@ -92,6 +132,8 @@ class Timeline:
     def __str__(self) -> str:
         if self.unit == "count":
             return "numbered steps" if self.stride == 1 else f"steps of {self.stride:g}"
+        if self.unit == "retail":
+            return "months of 4, 4 and 5 weeks, continued with no 53rd week"
         if self.unit == "month":
             names: dict[float, str] = {1: "monthly", 3: "quarterly", 12: "yearly"}
             return "twice a month" if len(self.days) == 2 else names.get(self.stride, f"every {self.stride:g} months")
@@ -135,11 +177,19 @@ def infer(times: pd.Index, series: np.ndarray) -> Timeline:
     wall = times.tz_localize(None)
     position = wall.as_unit("us").asi8
     gaps = _gaps(position, series)
-    if len(gaps) and (months := _monthly(wall, series, gaps)):
+    if len(gaps) and (months := _retail(position) or _monthly(wall, series, gaps)):
         return replace(months, zone=zone)
+    if not (gaps % WEEK).any() and (gaps == 5 * WEEK).sum() > 1 and np.isin(gaps, (4 * WEEK, 5 * WEEK)).mean() > 0.8:
+        raise InputError(
+            "the periods have 4 or 5 weeks, as in a 4-4-5 calendar, but in no order that can be continued; "
+            "add any that are missing, or label them by year and period instead of by date"
+        )
     stride = _usual(gaps)
-    if stride < WEEK and np.gcd.reduce(gaps) == DAY and _slots(position, DAY):
+    finest = int(np.gcd.reduce(gaps))
+    if stride < WEEK and finest == DAY and _slots(position, DAY):
         stride = DAY
+    elif finest in (HOUR, DAY, WEEK) and (gaps % stride > 0).mean() > 0.1 and _is_sparse(gaps / finest):
+        stride = finest
     elif (gaps == stride).mean() < 0.5:  # A logger's clock jitters around a round interval.
         unit = next((span for span in UNITS.values() if span <= 1.05 * np.median(gaps)), 1)
         stride = round(np.median(gaps) / unit) * unit
@@ -147,21 +197,30 @@ def infer(times: pd.Index, series: np.ndarray) -> Timeline:
     return _fitted(replace(timeline, anchor=int(timeline._position(times)[-1])), times, series)
 
 
-def regular(times: pd.DatetimeIndex, frequency: str) -> pd.DatetimeIndex:
-    """Move each moment to the step of a pandas frequency, such as "15min", "D" or "MS", that contains it."""
-    try:
-        offset = pd.tseries.frequencies.to_offset(frequency)
-    except ValueError as error:
-        raise InputError(f"{frequency!r} is no frequency; try one such as 15min, h, D, B, W, MS, QS or YS") from error
-    groups = pd.Series(0, index=times).groupby(pd.Grouper(freq=offset))
-    return (
-        groups.size().index[groups.ngroup().to_numpy()] if times.is_monotonic_increasing else _sorted(times, frequency)
-    )
+def of_frequency(offset: offsets.BaseOffset, last: pd.Timestamp) -> Timeline:
+    """The timeline of a pandas frequency, of which `last` is a step."""
+    times = pd.date_range(end=last.tz_localize(None), periods=120, freq=offset, unit="us")
+    timeline = replace(infer(times, np.zeros(len(times))), zone=_zone(pd.DatetimeIndex([last])))
+    return replace(timeline, anchor=int(timeline._position(pd.DatetimeIndex([last]))[0]))
 
 
-def _sorted(times: pd.DatetimeIndex, frequency: str) -> pd.DatetimeIndex:
-    order = times.argsort()
-    return regular(times[order], frequency)[order.argsort()]
+def _is_sparse(gaps: np.ndarray) -> bool:
+    """Whether gaps are those of events that come at random, as against those of a clock that jitters."""
+    return gaps.min() <= 2 and gaps.std() > 0.4 * gaps.mean()
+
+
+def _retail(position: np.ndarray) -> Timeline | None:
+    """A 4-4-5 calendar, in any of its three orders. A year of 53 weeks lengthens one month."""
+    moments = np.unique(position)
+    weeks = np.diff(moments) / WEEK
+    if len(weeks) < 6 or not np.isin(weeks, (4, 5, 6)).all():
+        return None
+    quarter = np.array([np.median(weeks[::-1][back::3]) for back in (2, 1, 0)])
+    longer = weeks - np.resize(quarter[::-1], len(weeks))[::-1]
+    if quarter.sum() != 13 or longer.min() < 0 or longer.sum() > 1 + len(weeks) // 60:
+        return None
+    slots = tuple(int(offset) * WEEK for offset in (0, quarter[0], quarter[0] + quarter[1]))
+    return Timeline("retail", float(weeks.mean() * WEEK), slots, anchor=int(moments[-1]))
 
 
 def _gaps(position: np.ndarray, series: np.ndarray) -> np.ndarray:
@@ -182,7 +241,7 @@ def _fitted(timeline: Timeline, times: pd.Index, series: np.ndarray) -> Timeline
     if (abs(strides - strides.round()) > 0.3).mean() > 0.02:
         raise InputError(
             f"the times are irregular: the usual step is {timeline}, but many fall in between; "
-            "choose a step with --freq (such as h, D or MS) and say how to combine rows with --duplicates"
+            "choose a step with freq=... (such as h, D or MS) and say how to combine rows with duplicates=..."
         )
     return timeline
 
@@ -214,12 +273,15 @@ def _slots(position: np.ndarray, stride: int) -> tuple[int, ...]:
         return ()
     days, hours = np.divmod(position - MONDAY, DAY)
     dates, hours = np.unique(days), np.unique(hours)
-    weekdays = np.unique(dates % 7) if np.ptp(dates) >= 13 else np.arange(7)
+    counts = np.bincount(dates % 7, minlength=7)
+    usual = counts > counts.max() / 4 if counts.max() >= 6 else counts > 0  # One Saturday makes no six-day week.
+    weekdays = np.flatnonzero(usual) if np.ptp(dates) >= 13 else np.arange(7)
     if len(dates) < 3 or (len(weekdays) == 7 and len(hours) == DAY // stride):
         return ()
     slots = (weekdays[:, None] * DAY + hours).ravel()
-    filled = len(np.unique(position)) / (len(slots) * (np.ptp(dates) + 1) / 7)
-    return tuple(slots.tolist()) if filled > 0.6 else ()
+    on_slots = np.isin((np.unique(position) - MONDAY) % WEEK, slots)
+    filled = on_slots.sum() / (len(slots) * (np.ptp(dates) + 1) / 7)
+    return tuple(slots.tolist()) if filled > 0.6 and on_slots.mean() > 1 - MAX_STRAYS else ()
 
 
 def _zone(times: pd.DatetimeIndex) -> str | None:

@@ -2,14 +2,15 @@
 
 import re
 import unicodedata
-from datetime import date
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from recurra.errors import InputError, require
-from recurra.forecast.tables.numbers import PLAIN, normalise
+from recurra.tables import periods
+from recurra.tables.numbers import PLAIN, normalise
+from recurra.tables.zones import zone_with_offsets
 
 ORDERS = ("ymd", "dmy", "mdy")
 LANGUAGES = "en de de_AT fr es it pt nl sv da nb fi pl cs sk hu ro tr ru uk el id"
@@ -22,29 +23,49 @@ DATE = (
     r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{2,4}.*|\d{4}[-/.] ?\d{1,2}[-/.] ?\d.*|\d\d? \d\d? \d{4}|\d{8}[T ]\d.*"
     r"|\d{4} ?[-/年년MWQ][ WQ]?\d.*|(\d\d?[-/]|(Q|K?W ?)\d\d?[-/ ]*)\d{4}"
 )
-QUARTERS = (r"(?P<year>\d{4})[-/ ]*[QqTK](?P<n>[1-4])", r"[QqTK](?P<n>[1-4])[-/ ]*(?P<year>\d{4})")
-WEEKS = (r"(?P<year>\d{4})[-/ ]*K?W ?(?P<n>\d\d?)", r"K?W ?(?P<n>\d\d?)[-/ ]+(?P<year>\d{4})")
 WORD = r"[^\W\d_]+"
 
 
 def looks_like_date(cell: str) -> bool:
     if re.fullmatch(r"\d{1,3}([. ]\d{3})+([.,]\d+)?", cell):
         return False
-    if re.fullmatch(DATE, cell):
+    if re.fullmatch(DATE, cell) or periods.is_label(cell):
         return True
     words = set(re.findall(WORD, _fold(re.sub(f"[T ]{CLOCK}$", "", cell)))) - FILLERS
     return bool(re.search(r"\d\d", cell)) and 0 < len(words) <= 2 and any((month_numbers(words) or {}).values())
 
 
-def parse_times(cells: pd.Series, order: str | None = None) -> pd.Series:
-    """Dates, or plain numbers where the cells only count. Errors cite the index as the line."""
+def parse_times(cells: pd.Series, order: str | None = None, zoned: bool = False) -> pd.Series:
+    """Dates, or plain numbers where the cells only count. Errors cite the index as the line.
+
+    Args:
+        zoned: Give Unix time and times that end in Z or UTC their zone, so that they are not taken for local ones.
+    """
     if not pd.api.types.is_string_dtype(cells):
         return cells
+    codes, text = _distinct(cells)
+    if found := periods.read(text, str(cells.name)):
+        times = found.starts
+    elif text.str.fullmatch(PLAIN).all():
+        times = _numbered(text, str(cells.name), zoned)
+    else:
+        times = _written(text, order)
+        if zoned and times.dt.tz is None and text.str.contains(r"\d ?(?:Z|UTC|GMT)$").all():
+            times = times.dt.tz_localize("UTC")
+    return times.iloc[codes].set_axis(cells.index)
+
+
+def fiscal_pattern(cells: pd.Series) -> str | None:
+    """How to write further labels, if the cells name fiscal periods."""
+    found = periods.read(_distinct(cells)[1], str(cells.name)) if pd.api.types.is_string_dtype(cells) else None
+    return found.pattern if found else None
+
+
+def _distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    """Each cell's place among the distinct ones, and those, indexed by the line where each first stands."""
     codes, distinct = pd.factorize(cells)
     lines = cells.index[np.unique(codes, return_index=True)[1]]
-    text = normalise(pd.Series(distinct, index=lines, dtype=str)).str.strip()
-    times = _numbered(text, str(cells.name)) if text.str.fullmatch(PLAIN).all() else _written(text, order)
-    return times.iloc[codes].set_axis(cells.index)
+    return codes, normalise(pd.Series(distinct, index=lines, dtype=str)).str.strip()
 
 
 def month_numbers(words: set[str]) -> dict[str, int] | None:
@@ -74,35 +95,25 @@ def _fold(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text.lower())))
 
 
-def _numbered(text: pd.Series, name: str) -> pd.Series:
-    """20240131, 202401, Unix time, a spreadsheet's serial days, months as parts of a year, or else just numbers."""
+def _numbered(text: pd.Series, name: str, zoned: bool) -> pd.Series:
+    """20240131, Unix time, a spreadsheet's serial days, months as parts of a year, or else just numbers."""
     numbers = pd.to_numeric(text)
-    for digits, layout in ((6, "%Y%m"), (8, "%Y%m%d"), (10, "%Y%m%d%H"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
+    for digits, layout in ((8, "%Y%m%d"), (10, "%Y%m%d%H"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
         if text.str.fullmatch(rf"(1[789]|20)\d{{{digits - 2}}}").all():
             dates = pd.to_datetime(text, format=layout, errors="coerce")
             if dates.notna().all():
                 return dates
     for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
         if numbers.between(3e8 * scale, 4e9 * scale).all():
-            return pd.to_datetime(numbers, unit=unit)
+            return pd.to_datetime(numbers, unit=unit, utc=zoned)
     if re.search("dat|month|day", name, re.I) and numbers.between(10_000, 80_000).all():
         return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s")
     if (numbers % 1 == 0).all():
         return numbers.astype(np.int64)
-    if numbers.between(1600, 2200).all():
-        if text.str.fullmatch(r"\d{4}\.(0[1-9]|1[0-2]?)").all():
-            return pd.to_datetime(text.str.ljust(7, "0"), format="%Y.%m")
-        if text.str.fullmatch(r"\d{4}(\.\d+)?").all() and (abs(numbers * 12 - (numbers * 12).round()) < 0.07).all():
-            return _assemble(*divmod((numbers * 12).round(), 12))
+    months = (numbers * 12).round()
+    if numbers.between(1600, 2200).all() and (abs(numbers * 12 - months) < 0.07).all():
+        return periods.assemble(*divmod(months, 12))
     return numbers
-
-
-def _assemble(year: pd.Series, months_in: pd.Series, day: pd.Series | int = 1) -> pd.Series:
-    """Dates from their parts, with NaT where there is no such day."""
-    first = ((year - 1970) * 12 + months_in).to_numpy(np.int64).astype("datetime64[M]")
-    dates = first.astype("datetime64[D]") + np.asarray(day - 1, np.int64)
-    valid = (dates.astype("datetime64[M]") == first) & months_in.between(0, 11) & year.between(1000, 2999)
-    return pd.Series(dates.astype("datetime64[us]"), index=year.index).where(valid)
 
 
 def _written(text: pd.Series, order: str | None) -> pd.Series:
@@ -110,17 +121,9 @@ def _written(text: pd.Series, order: str | None) -> pd.Series:
         dates = pd.to_datetime(text, format="ISO8601", errors="coerce")
         if dates.notna().all():
             return dates
-    for pattern in (*QUARTERS, *WEEKS):
-        if text.str.fullmatch(pattern).all():
-            parts = text.str.extract(pattern)
-            if pattern in QUARTERS:
-                return _assemble(parts["year"].astype(int), 3 * parts["n"].astype(int) - 3)
-            mondays = pd.to_datetime(parts["year"] + " 1 " + parts["n"], format="%G %u %V", errors="coerce")
-            return _complete(mondays, text)
     parts = text.str.extract(rf"^(?P<day>.*\d{{2}}.*?)(?:,? +|T|_){CLOCK}$")
-    codes, days = pd.factorize(parts["day"].fillna(text))
-    lines = text.index[np.unique(codes, return_index=True)[1]]
-    dates = _days(pd.Series(days, index=lines), order).iloc[codes].set_axis(text.index)
+    codes, days = _distinct(parts["day"].fillna(text))
+    dates = _days(days, order).iloc[codes].set_axis(text.index)
     hour, minute, second = (
         parts[name].str.replace(",", ".").astype(float).fillna(0) for name in ("hour", "minute", "second")
     )
@@ -133,7 +136,7 @@ def _written(text: pd.Series, order: str | None) -> pd.Series:
     minutes = (offsets.str[1:3].astype(int) * 60 + offsets.str[3:].astype(int)) * np.where(offsets.str[0] == "-", -1, 1)
     instants = (times - pd.to_timedelta(minutes, unit="min")).dt.tz_localize("UTC")
     latest = offsets[instants.idxmax()]
-    return instants.dt.tz_convert(f"{latest[:3]}:{latest[3:]}")
+    return instants.dt.tz_convert(zone_with_offsets(instants, minutes) or f"{latest[:3]}:{latest[3:]}")
 
 
 def _complete(times: pd.Series, text: pd.Series) -> pd.Series:
@@ -177,8 +180,8 @@ def _days(text: pd.Series, order: str | None) -> pd.Series:
             line = differs.idxmax()
             raise InputError(
                 f"line {line}: the date {text[line]!r} is ambiguous (day or month first?): it is "
-                f"{valid[best][line]:%d %B %Y} with --date-order {best}, "
-                f"{valid[other][line]:%d %B %Y} with --date-order {other}"
+                f'{valid[best][line]:%d %B %Y} with date_order="{best}", '
+                f'{valid[other][line]:%d %B %Y} with date_order="{other}"'
             )
     return valid[best]
 
@@ -196,17 +199,7 @@ def _reading(fields: pd.DataFrame, long: pd.DataFrame, named: pd.Series, order: 
         day = third.where(year_first, first if order == "dmy" else second)
         day = day.where(named == 0, second.where(year_first, first))
         month = month.where(year_first | (named > 0) | (order != "ymd"), 0)
-    return _assemble(_with_century(year), month - 1, day)
-
-
-def _with_century(year: pd.Series) -> pd.Series:
-    """Two-digit years run on from their widest gap, and end at most ten years from now."""
-    short = np.unique(year[year < 100])
-    if not len(short):
-        return year
-    last = short[np.diff(short, append=short[0] + 100).argmax()]
-    limit = date.today().year + 10
-    return year.where(year >= 100, limit - (limit - last) % 100 - (last - year) % 100)
+    return periods.assemble(periods.with_century(year), month - 1, day)
 
 
 def _coverage(dates: pd.Series) -> float:
