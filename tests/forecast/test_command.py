@@ -77,3 +77,17 @@ def test_errors_are_one_line(run, line, message):
     status, out, err = run(line + " --quiet")
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_options_are_named_as_flags_and_fiscal_labels_go_on(run, tmp_path):
+    quarters = [f"Q{quarter} FY{year}" for year in range(19, 25) for quarter in range(1, 5)]
+    lines = pd.DataFrame({"Quarter": quarters, "Sales": np.resize([120, 0, 360, 0, 0, 240], 24)}).query("Sales > 0")
+    lines.to_csv("lines.csv", index=False)
+    status, _, err = run("lines.csv --horizon 2")
+    assert status == 1
+    assert "give --absent zero if" in err
+    status, out, err = run("lines.csv --horizon 2 --absent zero --floor 130 --cap 140")
+    assert (status, err.count("took 12 absent values to be 0 (--absent gap")) == (0, 1)
+    forecast = pd.read_csv(io.StringIO(out))
+    assert forecast["ds"].tolist() == ["Q1 FY25", "Q2 FY25"]
+    assert forecast.iloc[:, 2:].stack().between(130, 140).all()

@@ -63,3 +63,14 @@ def test_unusable_times_name_the_option_that_helps():
         lay_out(days[0] + pd.to_timedelta(np.random.default_rng(0).uniform(0, 1e7, 200).round(), unit="s"))
     with pytest.raises(InputError, match=r"longest gap runs from 2024-02-19.* to 2204"):
         lay_out(days.append(pd.DatetimeIndex(["2204-02-20"])))
+
+
+@pytest.mark.parametrize("quarter", [(4, 4, 5), (4, 5, 4), (5, 4, 4)])
+@pytest.mark.parametrize("count", [34, 35, 36])
+def test_retail_months_keep_their_weeks(quarter, count):
+    weeks = np.resize(quarter, count + 8)
+    weeks[11] += 1  # A year of 53 weeks.
+    times = pd.Timestamp("2020-02-01") + pd.to_timedelta(7 * weeks.cumsum(), unit="D")
+    panel = lay_out(times[:count], 8)
+    np.testing.assert_array_equal(panel.targets[:count, 0], np.arange(count))
+    assert list(panel.times[count:]) == list(times[count:])

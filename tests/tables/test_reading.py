@@ -19,15 +19,6 @@ LINES = [f"{day:%Y-%m-%d},{value}" for day, value in zip(DAYS, VALUES, strict=Tr
 CLEAN = "\n".join(["date,sales", *LINES, ""])
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(tmp_path / "t.csv", **options)
-
-    return read
-
-
 def table(header, *columns, separator=","):
     return "\n".join([header, *(separator.join(map(str, row)) for row in zip(*columns, strict=True))])
 

@@ -147,7 +147,9 @@ class Forecaster:
         if short.all():
             raise InputError(f"series {panel.ids[0]!r} is too short for {windows} windows of {self.horizon}")
         if short.any():
-            _warn(f"not backtested, as too short for {windows} windows of {self.horizon}: {listing(panel.ids[short])}")
+            _warn(
+                f"not backtested, as too short for {windows} windows of {self.horizon}: {listing(panel.ids[short])}", 3
+            )
             frame = frame[~frame["unique_id"].isin(panel.ids[short])]
             panel = whole.panel(frame)
         before = whole.rows_before(frame, panel.steps[panel.ends - back[-1]])
@@ -297,8 +299,8 @@ def _strangers(frame: pd.DataFrame, fitted: pd.DataFrame, targets: list[str]) ->
     return set(agreement.index[agreement < 0.5])
 
 
-def _warn(note: str) -> None:
-    warnings.warn(note, SeriesWarning, stacklevel=4)
+def _warn(note: str, stacklevel: int = 4) -> None:
+    warnings.warn(note, SeriesWarning, stacklevel=stacklevel)
 
 
 def _describe(panel: Panel, schema: Schema, plan: Plan) -> str:

@@ -67,6 +67,7 @@ def find_table(grid: pd.DataFrame, named: list[str], notes: list[str]) -> pd.Dat
     if "date" not in kinds:
         is_data &= ~np.array([_counts_columns(row) for _, row in head.iterrows()])
         is_data[0] &= not (typed & (cells[0] == "text") & head.iloc[0].str.fullmatch(TIME_NAME).to_numpy(bool)).any()
+        is_data[0] &= (typed & (cells[0] == "text")).sum() <= matching[0].sum()
     runs = np.flatnonzero(np.convolve(np.r_[is_data, [True] * 5], np.ones(6), "valid") == 6)
     widths = (head != "").sum(axis=1).to_numpy()
     candidates = [row for row in range(runs[0] if len(runs) else len(head)) if not is_data[row]]

@@ -11,6 +11,7 @@ ID_NAME = (
     r"(?i)(.*[\W_])?(id|series|symbol|ticker|sku|item|store|shop|product|station|sensor|site|region|country|dept"
     r"|department|branch|warehouse|plant|material|article|artikel|part|account)([\W_]*(id|no\.?|nr|nbr|num|number|code))?"
 )
+DOCUMENT_NUMBER = r"(?i)(order|invoice|receipt|document|transaction|line)[\W_]*(id|no\.?|nr|num|number|#)"
 MAX_CANDIDATES = 8
 
 
@@ -18,7 +19,7 @@ def find_ids(cells: pd.DataFrame, kinds: dict[str, str], times: pd.Series | None
     """The fewest columns that explain why times repeat."""
     if "unique_id" in cells:
         return ["unique_id"]
-    cells = cells.reset_index(drop=True)
+    cells = cells[[name for name in cells if not re.fullmatch(DOCUMENT_NUMBER, name)]].reset_index(drop=True)
     filled = [name for name in cells if kinds[name] == "text" or re.fullmatch(ID_NAME, name)]
     labels = [name for name in filled if (cells[name] != "").mean() > 0.9 and cells[name].nunique() <= len(cells) / 1.5]
     named = [name for name in labels if re.fullmatch(ID_NAME, name)]

@@ -162,7 +162,9 @@ def _headings(row: pd.Series) -> Headings | None:
     changes = digits.astype(float).diff().dropna()
     if digits.str.fullmatch(periods.FULL_YEAR).all():
         even = (changes.abs() == 1).all() or (len(changes) > 3 and (changes > 0).all() and changes.max() <= 10)
-        return Headings(digits, "year") if even else None
+        # Beside "Fall 2020" there may be as many like "Spring 2020".
+        alone = len(alike) >= 2 / 3 * cells.str.contains(periods.FULL_YEAR).sum()
+        return Headings(digits, "year") if even and alone else None
     if len(alike) > 4 and (changes.abs() == changes.abs().min()).mean() > 0.6 and periods.read(alike) is not None:
         return Headings(alike, "time")
     if (part := part_shown(alike)) in WITHIN_YEAR and digits.iloc[0].lstrip("0") == "1" and len(alike) in PART_BY_COUNT:

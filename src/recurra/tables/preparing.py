@@ -90,7 +90,7 @@ def one_row_a_step(frame: pd.DataFrame, roles: Roles, rules: Rules, notes: list[
 
 
 def _without_empty_series(frame: pd.DataFrame, roles: Roles, rules: Rules, notes: list[str]) -> pd.DataFrame:
-    ids = frame["unique_id"].array if "unique_id" in frame else np.full(len(frame), "y")
+    ids = frame["unique_id"].to_numpy() if "unique_id" in frame else np.full(len(frame), "y")
     values = frame[roles["targets"]]
     has = (
         (values.notna() if rules.absent == "zero" else np.isfinite(values))
@@ -146,6 +146,6 @@ def _shares_origin(rows: Rows, roles: Roles, origin: int, exported: bool, asked:
 def _name_new_series(frame: pd.DataFrame, roles: Roles, notes: list[str]) -> None:
     if "unique_id" in frame:
         observed = pd.Series(is_observed(frame, roles["targets"]))
-        counts = observed.groupby(frame["unique_id"].array, sort=False, observed=True).sum()
+        counts = observed.groupby(frame["unique_id"].to_numpy(), sort=False, observed=True).sum()
         if (new := (counts <= NEW_SERIES_VALUES) & (counts < counts.max() / 2)).any():
             notes.append(f"new, with {NEW_SERIES_VALUES} values or fewer to go by: {listing(counts.index[new])}")

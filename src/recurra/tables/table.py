@@ -15,11 +15,11 @@ from recurra.tables import layouts, numbers
 from recurra.tables.cells import read_cells
 from recurra.tables.frames import LEFT_OUT, listing
 from recurra.tables.header import SUBTOTAL, TOTAL, find_table, kind_of_cell, kind_of_column
-from recurra.tables.identifiers import ID_NAME
+from recurra.tables.identifiers import DOCUMENT_NUMBER, ID_NAME
 from recurra.tables.time_columns import PART_NAME, join_time
 
 DATE_PART = PART_NAME.format("year|quarter|month|week|day|weekday|hour")
-DOCUMENT_NUMBER = r"(?i)(order|invoice|receipt|document|transaction|customer|line)[\W_]*(id|no\.?|nr|num|number|#)"
+COUNTER_NAME = r"(?i)(column|unnamed:?) \d+|row.*|index|idx|id|no\.?|nr|n|#"
 PLANNED_NAME = r"(?i).*(promo|price|preis|prix|precio|discount|offer|campaign|holiday|event|budget|plan\b|temp).*"
 
 
@@ -164,7 +164,9 @@ class Table:
             return True
         if column[:50].astype(str).str.lower().isin(numbers.TRUTHS).all():
             return True
-        return (pd.to_numeric(column[:50], errors="coerce").diff()[1:].abs() == 1).all() and column.is_unique
+        counts = pd.to_numeric(column, errors="coerce")
+        from_one = counts.min() <= 1 or bool(re.fullmatch(COUNTER_NAME, name))
+        return from_one and (counts[:50].diff()[1:].abs() == 1).all() and column.is_unique
 
     def values(self, numeric: list[str], labels: list[str]) -> pd.DataFrame:
         """Those columns as numbers and as text, with NaN for whatever is missing."""

@@ -188,7 +188,7 @@ def infer(times: pd.Index, series: np.ndarray) -> Timeline:
     finest = int(np.gcd.reduce(gaps))
     if stride < WEEK and finest == DAY and _slots(position, DAY):
         stride = DAY
-    elif finest in (HOUR, DAY, WEEK) and (gaps % stride > 0).mean() > 0.1 and _is_sparse(gaps / finest):
+    elif finest in (HOUR, DAY, WEEK) and (stride == finest or _is_sparse(gaps, stride, finest)):
         stride = finest
     elif (gaps == stride).mean() < 0.5:  # A logger's clock jitters around a round interval.
         unit = next((span for span in UNITS.values() if span <= 1.05 * np.median(gaps)), 1)
@@ -204,9 +204,9 @@ def of_frequency(offset: offsets.BaseOffset, last: pd.Timestamp) -> Timeline:
     return replace(timeline, anchor=int(timeline._position(pd.DatetimeIndex([last]))[0]))
 
 
-def _is_sparse(gaps: np.ndarray) -> bool:
-    """Whether gaps are those of events that come at random, as against those of a clock that jitters."""
-    return gaps.min() <= 2 and gaps.std() > 0.4 * gaps.mean()
+def _is_sparse(gaps: np.ndarray, usual: int, finest: int) -> bool:
+    """Whether gaps are those of events that come at random, as against those of a longer step that jitters."""
+    return gaps.min() <= 2 * finest and gaps.std() > 0.4 * gaps.mean() and (gaps == usual).mean() < 0.5
 
 
 def _retail(position: np.ndarray) -> Timeline | None:

@@ -55,12 +55,10 @@ def localise(frame: pd.DataFrame, zone: str, notes: list[str]) -> pd.DataFrame:
         return frame.assign(ds=times.dt.tz_convert(zone))
     if (times == times.dt.normalize()).all():  # Whole days have no clock to change.
         return frame
-    series = frame["unique_id"] if "unique_id" in frame else pd.Series(0, index=frame.index)
-    changes = times.groupby(series.array).diff().dropna()
+    series = pd.factorize(frame["unique_id"])[0] if "unique_id" in frame else np.zeros(len(frame), int)
+    changes = times.groupby(series).diff().dropna()
     newest_first = (changes < pd.Timedelta(0)).mean() > 0.5
-    first = ~pd.DataFrame({"series": series.array, "ds": times.array}).duplicated(
-        keep="last" if newest_first else "first"
-    )
+    first = ~pd.DataFrame({"series": series, "ds": times.array}).duplicated(keep="last" if newest_first else "first")
     local = times.dt.tz_localize(zone, ambiguous=first.to_numpy(), nonexistent="NaT")
     if (skipped := local.isna().to_numpy()).any():
         notes.append(f"left out {skipped.sum():,} rows at times that {zone} skips, such as {times[skipped].iloc[0]}")
