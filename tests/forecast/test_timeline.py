@@ -11,6 +11,7 @@ from recurra.tables import Roles
 OFFSETS = [
     *("100ms", "s", "15min", "h", "5h", "D", "3D", "B", "W-WED", "2W", "4W", "30D", "bh"),
     *("SMS", "SME", "MS", "ME", "BMS", "BME", "2MS", "QS", "QE", "QS-DEC", "6MS", "YS", "YE", "5YS"),
+    *("WOM-1FRI", "WOM-3MON", "LWOM-SAT"),
     pd.DateOffset(months=1),
     pd.offsets.CustomBusinessDay(weekmask="Sun Mon Tue Wed Thu"),
     pd.offsets.CustomBusinessDay(weekmask="Mon Thu"),

@@ -38,6 +38,13 @@ PANELS = {
     "dates across": ACROSS,
     "newest first": ACROSS[[*ACROSS.columns[:2], *ACROSS.columns[:1:-1]]],
     "codes across": ACROSS.set_axis(["region", "item", *MONTHS.strftime("%Y%m")], axis=1),
+    "days across": ACROSS.set_axis(["region", "item", *MONTHS.strftime("%Y%m%d")], axis=1),
+    "serial days across": ACROSS.set_axis(["region", "item", *(MONTHS - pd.Timestamp("1899-12-30")).days], axis=1),
+    "worded dates across": ACROSS.set_axis(["region", "item", *MONTHS.strftime("Qty %b-%y")], axis=1),
+    "under the span of the report": "Period,2021-01-01,2023-12-31\n" + ACROSS.to_csv(index=False),
+    "parquet": ACROSS.rename(columns=str).to_parquet(),
+    "names last": ACROSS[[*ACROSS.columns[2:], "region", "item"]],
+    "units": ACROSS.to_csv(index=False).replace("\n", "\n," + ",kg" * 36 + "\n", 1),
     "more columns": ACROSS.assign(Total=1, FY23=2, Budget=3, Remark=""),
     "named once": once(ACROSS, "region"),
     "long, named once": once(once(LONG[["region", "item", "date", "sales"]], "region"), "item"),
@@ -48,6 +55,7 @@ PANELS = {
 SINGLES = {
     "months down": pivot(ONE, "month", "year"),
     "months down, with totals": pivot(ONE, "month", "year").assign(Total=9).to_csv(index=False) + "Total,1,2,3,4",
+    "months down, last": pivot(ONE, "month", "year").iloc[:, ::-1],
     "months down, unheaded": pivot(ONE, "month", "year").rename(columns={"month": ""}),
     "months down, as numbers": pivot(ONE.assign(month=ONE["date"].dt.month), "month", "year"),
     "months down, newest year first": pivot(ONE, "month", "year")[["month", 2023, 2022, 2021]],
@@ -111,6 +119,11 @@ def test_a_header_of_unknown_periods_is_not_read_downwards(read):
     for headings, message in ((seasons, "header seems to hold periods"), (MONTHS[:12].strftime("%b"), "no year")):
         with pytest.raises(InputError, match=message):
             read(pd.DataFrame(numbers, list("ABCDEFGHIJKL"), headings).to_csv())
+
+
+def test_several_measures_under_each_period_are_refused(read):
+    with pytest.raises(InputError, match="'2021' stands over several columns"):
+        read("item,2021,,2022,,2023,\n,Qty,EUR,Qty,EUR,Qty,EUR\nTea,1,2,3,4,5,6\nRum,2,4,6,8,10,12\n")
 
 
 def test_shops_numbered_like_years_stay_columns(read):

@@ -74,6 +74,12 @@ def test_week_codes_that_a_spreadsheet_took_for_decimals(read):
         assert list(read(pd.DataFrame({"week": codes, "sales": values(70)}))["ds"]) == list(WEEKS)
 
 
+@pytest.mark.parametrize("style", ["{:.1f}", "{:,}"])
+def test_week_codes_that_were_formatted_as_numbers(read, style):
+    codes = [style.format(int(label(week, "{Y}{w:02}"))) for week in WEEKS]
+    assert list(read(pd.DataFrame({"week": codes, "sales": values(70)}))["ds"]) == list(WEEKS)
+
+
 def test_a_name_tells_the_first_weeks_of_a_year_from_its_months(read):
     assert list(read(table("Calendar week,x", WEEKS[8:19], "{Y}{w:02}"))["ds"]) == list(WEEKS[8:19])
     assert list(read(table("month,x", MONTHS[6:17], "{Y}{m:02}"))["ds"]) == list(MONTHS[6:17])
@@ -124,6 +130,7 @@ def test_months_of_a_fiscal_year_are_dated_only_if_the_year_says_how(read):
         ([*MONTHS[:20].strftime("%Y-%m"), "2020-30"], "line 22: '2020-30' is no date"),
         (["Q1-20", "Q2-20", "Q3-20", "Q4", "Q1-21", "Q2-21"], "line 5: 'Q4'"),
         ([f"{season} {year}" for year in (2024, 2023, 2022, 2021) for season in ("Fall", "Spring")], "backwards"),
+        (list(pd.date_range("2024-01-01", "2024-12-31").strftime("%d-%b")), "no year"),
         ([f"Sprint {number}" for number in range(20, 0, -1)], "backwards"),
         (list(MONTHS[:12].strftime("%B"))[::-1], "backwards"),
     ],
@@ -132,3 +139,22 @@ def test_months_of_a_fiscal_year_are_dated_only_if_the_year_says_how(read):
 def test_labels_that_cannot_be_dated_name_the_cause(read, labels, message):
     with pytest.raises(InputError, match=message):
         read(pd.DataFrame({"label": labels, "sales": values(len(labels))}))
+
+
+def test_words_before_a_date_do_not_hide_it(read):
+    for lead in ("W/E ", "Week of "):
+        content = pd.DataFrame({"label": lead + WEEKS.strftime("%d %b %Y"), "sales": values(70)})
+        assert list(read(content[::-1])["ds"]) == list(WEEKS)
+
+
+def test_weeks_with_no_year_are_not_sorted_across_new_year(read):
+    with pytest.raises(InputError, match="line 25: the numbers in column 'week' start again"):
+        read(pd.DataFrame({"week": [*range(30, 53), *range(1, 30)], "sales": values(52)}))
+
+
+@pytest.mark.parametrize("letter", "QMWP")
+def test_names_that_resemble_periods_stay_names(read, letter):
+    machines = [f"{letter}{number}" for number in (1, 2, 3)]
+    long = pd.DataFrame({"machine": np.repeat(machines, 12), "year": [*YEARS.year] * 3, "y": values(36)})
+    for content in (long, long.pivot(index="machine", columns="year", values="y").to_csv()):
+        assert read(content).to_numpy().tolist() == long.to_numpy().tolist()

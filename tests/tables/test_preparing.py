@@ -116,6 +116,11 @@ def test_unfinished_periods_are_left_out_of_sums(read, times, freq, first, last)
     assert frame.set_index("ds")["qty"].to_dict() == pd.Series(5, times).resample(freq).sum()[first:last].to_dict()
 
 
+def test_a_month_to_date_is_no_month(read):
+    ends = pd.date_range("2022-01-01", periods=30, freq="ME")
+    assert list(read(panel(ends.append(pd.DatetimeIndex(["2024-07-04"])), a=counts(90, 31)))["ds"]) == list(ends)
+
+
 def test_order_lines_at_any_time_of_day(read):
     random = np.random.default_rng(0)
     times = DAYS[:30].repeat(20) + pd.to_timedelta(random.integers(9 * 60, 17 * 60, 600), unit="min")

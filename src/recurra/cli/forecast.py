@@ -102,9 +102,10 @@ def forecast(
             forecaster.rules = Rules(**rules)
             named = [name for name in forecaster.targets if name != "y" or len(forecaster.targets) > 1]
             columns |= {"target": target or named, "past": forecaster.past, "static": forecaster.static}
+        columns = {role: names or () for role, names in columns.items()}
         frame = read_table(
             table,
-            **{role: names or () for role, names in columns.items()},
+            **columns,
             future=future,
             sheet=sheet,
             missing=missing or (),

@@ -114,5 +114,6 @@ def _unfinished(steps: pd.Series, offset: offsets.BaseOffset) -> tuple[bool, boo
     # Times that come at random leave some slack at the ends of every step. An unfinished one has much more.
     reach = pd.Series(times).groupby(steps.array).agg(["min", "max"])
     slacks = (pd.Series(reach["min"].array - starts), pd.Series(ends - reach["max"].array))
-    late, early = (slack > 1.25 * slack[1:-1].quantile(0.9) + (ends[0] - starts[0]) / 50 for slack in slacks)
+    chance = max((ends[0] - starts[0]) / 50, 5 * (times[-1] - times[0]) / len(times))
+    late, early = (slack > max(1.25 * slack[1:-1].quantile(0.9), chance) for slack in slacks)
     return late.iloc[0], early.iloc[-1]

@@ -23,10 +23,12 @@ DATE = (
     r"\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d{2,4}.*|\d{4}[-/.] ?\d{1,2}[-/.] ?\d.*|\d\d? \d\d? \d{4}|\d{8}[T ]\d.*"
     r"|\d{4} ?[-/_年년MWQ][ WQ]?\d.*|(\d\d?[-/]|(Q|K?W ?)\d\d?[-/ ]*)\d{4}"
 )
+LEAD = r"(?i)^(?:w/?[ec]\.?|as of|(?:week|month|period|quarter) (?:of|(?:end|start|begin|commenc)\w*)):? "
 WORD = r"[^\W\d_]+"
 
 
 def looks_like_date(cell: str) -> bool:
+    cell = re.sub(LEAD, "", cell)
     if re.fullmatch(r"\d{1,3}([. ]\d{3})+([.,]\d+)?", cell):
         return False
     if re.fullmatch(DATE, cell) or periods.is_label(cell):
@@ -65,7 +67,7 @@ def _distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
     """Each cell's place among the distinct ones, and those, indexed by the line where each first stands."""
     codes, distinct = pd.factorize(cells)
     lines = cells.index[np.unique(codes, return_index=True)[1]]
-    return codes, normalise(pd.Series(distinct, index=lines, dtype=str)).str.strip()
+    return codes, normalise(pd.Series(distinct, index=lines, dtype=str)).str.strip().str.replace(LEAD, "", regex=True)
 
 
 def month_numbers(words: set[str]) -> dict[str, int] | None:
@@ -164,7 +166,7 @@ def _days(text: pd.Series, order: str | None) -> pd.Series:
         raise _no_date(text, odd.idxmax())
     fields = pd.DataFrame([[*found, "0", "0"][:3] for found in numbers], index=text.index)
     long = fields.apply(lambda field: field.str.len() == 4)
-    if count.iloc[0] == 2 and not long.any(axis=None) and not (named > 0).all():
+    if count.iloc[0] == 2 and not long.any(axis=None) and (not (named > 0).all() or _are_days(fields[0], named)):
         raise InputError(f"line {text.index[0]}: the date {text.iloc[0]!r} has no year of four digits")
     readings = {
         name: _reading(fields.astype(int), long, named, name, count.iloc[0] == 3)
@@ -184,6 +186,17 @@ def _days(text: pd.Series, order: str | None) -> pd.Series:
                 f'{valid[other][line]:%d %B %Y} with date_order="{other}"'
             )
     return valid[best]
+
+
+def _are_days(numbers: pd.Series, months: pd.Series) -> bool:
+    """Whether the numbers in dates such as 07-Jan are days and not years: they change while the months run on."""
+    changes = months.diff().dropna() % 12
+    return (
+        months.nunique() > 1
+        and (changes == 0).mean() > 0.5
+        and changes.isin([0, 1, 11]).all()
+        and numbers.astype(int).max() <= 31
+    )
 
 
 def _reading(fields: pd.DataFrame, long: pd.DataFrame, named: pd.Series, order: str, has_day: bool) -> pd.Series:

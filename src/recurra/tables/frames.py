@@ -1,7 +1,7 @@
 """Frames of series: `unique_id`, `ds`, and columns that each have a role."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypedDict, TypeVar
+from typing import TypedDict, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -73,9 +73,9 @@ def numbers_of(column: pd.Series) -> np.ndarray:
     return values
 
 
-def as_list(items: Item | Iterable[Item]) -> list[Item]:
+def as_list(items: Sequence[Item]) -> list[Item]:
     """One name or number may stand for a list of one."""
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]  # type: ignore[list-item]
+    return [cast(Item, items)] if np.isscalar(items) else list(items)
 
 
 def listing(names: Iterable[object], most: int = 14) -> str:

@@ -21,7 +21,9 @@ def find_ids(cells: pd.DataFrame, kinds: dict[str, str], times: pd.Series | None
         return ["unique_id"]
     cells = cells[[name for name in cells if not re.fullmatch(DOCUMENT_NUMBER, name)]].reset_index(drop=True)
     filled = [name for name in cells if kinds[name] == "text" or re.fullmatch(ID_NAME, name)]
-    labels = [name for name in filled if (cells[name] != "").mean() > 0.9 and cells[name].nunique() <= len(cells) / 1.5]
+    # Slow movers may have hardly more than a row each, which only a telling name makes believable.
+    rows_each = {name: 1.1 if re.fullmatch(ID_NAME, name) else 2 for name in filled if (cells[name] != "").mean() > 0.9}
+    labels = [name for name, least in rows_each.items() if len(cells) >= least * cells[name].nunique()]
     named = [name for name in labels if re.fullmatch(ID_NAME, name)]
 
     def in_blocks(names: list[str]) -> list[str]:
@@ -35,7 +37,7 @@ def find_ids(cells: pd.DataFrame, kinds: dict[str, str], times: pd.Series | None
         return pd.concat([cells[names], when], axis=1).duplicated().mean()
 
     # The number of an order belongs to one time, and so to no series.
-    labels = [name for name in labels if (1 - repeats([name])) * len(cells) >= 1.5 * cells[name].nunique()]
+    labels = [name for name in labels if (1 - repeats([name])) * len(cells) >= 1.1 * cells[name].nunique()]
     named = [name for name in named if name in labels]
     if when.duplicated().mean() < 0.1:
         # Sales of slow movers seldom share a day, but neither do they keep to a step.

@@ -11,13 +11,11 @@ import numpy as np
 import pandas as pd
 
 from recurra.errors import InputError
-from recurra.tables import numbers, periods
+from recurra.tables import dates, numbers, periods
 from recurra.tables.frames import listing
 from recurra.tables.header import HEAD_ROWS, SUBTOTAL, TIME_NAME, TOTAL, kind_of_column, kinds_of_cells
 from recurra.tables.identifiers import ID_NAME
-from recurra.tables.time_columns import WITHIN_YEAR, join_year, part_named, part_shown
-
-PART_BY_COUNT = {4: "quarter", 12: "month", 52: "week", 53: "week"}
+from recurra.tables.time_columns import PART_BY_COUNT, WITHIN_YEAR, join_year, part_held, part_named, part_shown
 
 
 class Named(NamedTuple):
@@ -47,12 +45,17 @@ def melt(rows: pd.DataFrame, named: Named, notes: list[str]) -> pd.DataFrame | N
     ):
         return None
     body = body.loc[: filled[::-1].idxmax()]  # Footnotes follow.
-    labels = body.loc[:, body.columns < columns[0]]
-    labels = labels.set_axis([header[column] or f"column {column + 1}" for column in labels], axis=1)
-    labels = labels.loc[:, ~labels.columns.duplicated()]
+    between = [column for column in body if columns[0] < column < columns[-1] and header[column] == ""]
+    if any(kind_of_column(body[column]) == "number" for column in between) and len(between) >= len(columns) - 1:
+        raise InputError(f"the heading {header[columns[0]]!r} stands over several columns; keep one for each period")
+    labels = _labels(header, body, columns)
     labels = fill_down(labels[~_are_totals(labels)], notes)
     crossing = _crossing(labels, headings)
-    if _overruled(named, header, crossing) or (crossing is None and not _rows_are_series(labels, headings)):
+    if crossing is None and headings.part in WITHIN_YEAR and headings.cells.str.contains(r"\d").all():
+        headings = _steps(headings.cells.index)
+    wanted = {name.casefold() for name in named.labels}
+    kinds = {name: "text" if name.casefold() in wanted else kind_of_column(column) for name, column in labels.items()}
+    if _overruled(named, header, crossing) or (crossing is None and not _rows_are_series(labels, kinds, headings)):
         return None
     if crossing is not None:
         labels = labels[(labels[crossing] != "") & filled[labels.index]]
@@ -71,15 +74,23 @@ def melt(rows: pd.DataFrame, named: Named, notes: list[str]) -> pd.DataFrame | N
         times = join_year(down(labels[crossing]), times, part)
     long = pd.DataFrame({"ds": times, "y": pd.Series(values.ravel(), lines, str)})
     long = long if ids is None else long.assign(unique_id=down(ids))
-    wanted = {name.casefold() for name in named.labels}
     long = long.assign(**{name: down(column) for name, column in labels.items() if name.casefold() in wanted})
     notes.append("each row is a series" if crossing is None else f"time runs across the columns and down {crossing!r}")
-    if others := [name for column, name in header.items() if name and column > columns[0] and column not in columns]:
+    if others := [name for name in header.drop(columns) if name and name not in labels]:
         notes.append(f"left out as no periods: column {listing(others)}")
     if headings.part != "step" or crossing is not None:
         return long
     blank = numbers.is_blank(long["y"]).to_numpy().reshape(values.shape)
     return long[~np.logical_and.accumulate(blank[:, ::-1], 1)[:, ::-1].ravel()]  # Padding after a shorter series.
+
+
+def header_as_row(cells: pd.DataFrame) -> pd.DataFrame | None:
+    """Named columns as a grid of text, if their names are times, so that they can be melted."""
+    header = pd.Series(list(cells), dtype=str)
+    if (headings := _headings(header)) is None or headings.part == "step":
+        return None
+    body = cells.astype(str).where(cells.notna(), "").set_axis(header.index, axis=1)
+    return pd.concat([header.to_frame(0).T, body])
 
 
 def fill_down(cells: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -101,6 +112,19 @@ def fill_down(cells: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     return cells.assign(**{name: cells[name].mask(cells[name] == "").ffill() for name in outer})
 
 
+def _labels(header: pd.Series, body: pd.DataFrame, times: pd.Index) -> pd.DataFrame:
+    """The columns that say what a row is. They stand before the times or, if nothing there says it, after them."""
+    table = body.drop(columns=times)
+    before = table.columns < times[0]
+    table = table.set_axis([header[column] or f"column {column + 1}" for column in table], axis=1)
+    telling = np.array(
+        [not _holds_values(column) or bool(re.fullmatch(ID_NAME, name)) for name, column in table.items()], bool
+    )
+    after = telling & ~before & (table != "").mean().ge(0.9).to_numpy()
+    table = table.loc[:, after if after.any() and not telling[before].any() else before]
+    return table.loc[:, ~table.columns.duplicated()]
+
+
 def _holds_values(column: pd.Series) -> bool:
     return kind_of_column(column) == "number" and part_shown(column) != "year" and not part_named(str(column.name))
 
@@ -112,11 +136,16 @@ def _find_header(rows: pd.DataFrame) -> tuple[pd.Series, pd.DataFrame, Headings]
         if len(body) > 1 and (stacked := _under_years(row, body.iloc[0])) is not None:
             return body.iloc[0], body.iloc[1:], stacked
         if (headings := _headings(row)) is not None:
-            return row, body, headings
+            below = body.iloc[0][headings.cells.index]
+            kinds = set(kinds_of_cells(below))
+            wordy = "number" not in kinds and kinds != {"blank"}  # Units, or the real header under a report's span.
+            if not wordy or len(below) > 2:
+                return row, body.iloc[int(wordy) :], headings
         if position == 0 and rows.shape[1] > 30 and kind_of_column(row.iloc[1:]) == "number":
-            steps = pd.Series(np.arange(1, len(row)), index=row.index[1:]).astype(str)
-            return pd.Series("", index=row.index), rows, Headings(steps, "step")
-        if kinds_of_cells(row).count("number") > max(1, len(row) // 2 - 1) and (row != "").mean() > 0.8:
+            return pd.Series("", index=row.index), rows, _steps(row.index[1:])
+        own = kinds_of_cells(row)
+        mostly_numbers = own.count("number") > max(1, len(row) // 2 - 1) and (row != "").mean() > 0.8
+        if mostly_numbers or ("number" in own and own == kinds_of_cells(rows.iloc[len(rows) // 2])):  # Data.
             break
     return None
 
@@ -144,10 +173,11 @@ def _headings(row: pd.Series) -> Headings | None:
         return None
     dated = cells[np.equal(kinds_of_cells(cells), "date")]
     finer = dated[~dated.str.fullmatch(periods.YEAR_LABEL)]
-    for times in (finer, dated):
+    bare = _without_shared_word(cells)
+    for times in (finer, dated, bare[np.equal(kinds_of_cells(bare), "date")] if len(bare) else bare):
         if times.nunique() >= 2:
             return Headings(times, "year" if part_shown(times) == "year" else "time")
-    months = cells[[part_shown(pd.Series([cell])) == "month" for cell in cells]] if len(cells) < 40 else cells[:0]
+    months = cells[[any((dates.month_numbers({cell}) or {}).values()) for cell in cells]]
     if len(months) >= 6 and part_shown(months) == "month":
         return Headings(months, "month")
     # What is left are numbers, bare or all with the same words around them: 2019, Sales 2019, 202451, Q1, V2.
@@ -165,16 +195,41 @@ def _headings(row: pd.Series) -> Headings | None:
         # Beside "Fall 2020" there may be as many like "Spring 2020".
         alone = len(alike) >= 2 / 3 * cells.str.contains(periods.FULL_YEAR).sum()
         return Headings(digits, "year") if even and alone else None
-    if len(alike) > 4 and (changes.abs() == changes.abs().min()).mean() > 0.6 and periods.read(alike) is not None:
-        return Headings(alike, "time")
+    if len(alike) > 4 and (times := _coded_times(digits)) is not None:
+        return Headings(times, "time")
     if (part := part_shown(alike)) in WITHIN_YEAR and digits.iloc[0].lstrip("0") == "1" and len(alike) in PART_BY_COUNT:
         return Headings(alike, part)
     if len(alike) < max(4, len(cells) - 6) or changes.nunique() > 1 or abs(changes.iloc[0]) != 1:
         return None
     if alike.index[0] == row.index[0] and not alike.iloc[0].isdigit():  # V1 heads the names.
         alike = alike[1:]
-    steps = np.arange(1, len(alike) + 1)[:: int(changes.iloc[0])]
-    return Headings(pd.Series(steps, index=alike.index).astype(str), "step")
+    return _steps(alike.index, descending=changes.iloc[0] < 0)
+
+
+def _steps(columns: pd.Index, descending: bool = False) -> Headings:
+    steps = np.arange(1, len(columns) + 1)
+    return Headings(pd.Series(steps[::-1] if descending else steps, index=columns).astype(str), "step")
+
+
+def _without_shared_word(cells: pd.Series) -> pd.Series:
+    """Jan-24 from "Qty Jan-24" or "Jan-24 Actual", if most headings have that word."""
+    for pattern in (r"^(?P<word>\D+?)[ _](?P<rest>.*\d.*)$", r"^(?P<rest>.*\d)[ _](?P<word>\D+)$"):
+        parts = cells.str.extract(pattern).dropna()
+        if len(parts) > 2 and (shared := parts["word"] == parts["word"].mode()[0]).sum() > 0.6 * len(cells):
+            return parts["rest"][shared]
+    return cells[:0]
+
+
+def _coded_times(digits: pd.Series) -> pd.Series | None:
+    """The times that numbers such as 202451, 20240131 or a spreadsheet's 45292 stand for, if they keep to a step."""
+    try:
+        times = dates.parse_times(digits.rename("date"))
+    except InputError:
+        return None
+    if times.dtype.kind != "M" or not (times.is_monotonic_increasing or times.is_monotonic_decreasing):
+        return None
+    gaps = times.diff().abs().dropna()
+    return times.astype(str) if (gaps <= 1.15 * gaps.min()).mean() > 0.7 else None
 
 
 def _are_totals(labels: pd.DataFrame) -> pd.Series:
@@ -188,7 +243,7 @@ def _are_totals(labels: pd.DataFrame) -> pd.Series:
 def _part_of(column: pd.Series) -> str | None:
     """The part of a time that a column of labels holds."""
     column = column[column != ""]
-    if part := part_shown(column) or part_named(str(column.name)):
+    if part := part_held(column) or part_named(str(column.name)):
         return part
     counts = column.drop_duplicates().tolist()
     unnamed = str(column.name).startswith("column ")
@@ -208,14 +263,15 @@ def _overruled(named: Named, header: pd.Series, crossing: str | None) -> bool:
     return any(name.isdigit() or name.casefold() in cells for name in (*named.time, *named.values))
 
 
-def _rows_are_series(labels: pd.DataFrame, headings: Headings) -> bool:
+def _rows_are_series(labels: pd.DataFrame, kinds_by_name: dict[str, str], headings: Headings) -> bool:
     """They are not if time runs down them as well, or if all that speaks for it is a few numbered columns."""
-    kinds = [kind_of_column(column) for _, column in labels.items()]
+    kinds = list(kinds_by_name.values())
     if kinds[:1] == ["date"] or (headings.part != "time" and "date" in kinds[:2]):
         return False
     if headings.part == "time":
         return True
-    if any(re.fullmatch(TIME_NAME, name) or part_named(name) for name in labels):
+    counters = [name for name, kind in kinds_by_name.items() if kind == "number"]
+    if any(re.fullmatch(TIME_NAME, name) or part_named(name) for name in counters):
         return False
     if headings.part == "year":
         return bool(kinds) or len(headings.cells) > 4

@@ -22,6 +22,8 @@ SENTINELS = (-99, -99.9, -99.99, -200, -999, -999.9, -9999, -99999)
 def normalise(cells: pd.Series) -> pd.Series:
     """Fold wide digits, odd spaces, and typographic minus signs and apostrophes into their plain forms."""
     odd = cells.str.contains(r"[^ -~]")
+    if not odd.any():
+        return cells
     return cells.mask(odd, cells[odd].str.normalize("NFKC").str.translate(str.maketrans("−–’\t\n", "--'  ")))
 
 

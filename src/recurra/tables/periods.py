@@ -64,7 +64,7 @@ def read(text: pd.Series, name: str = "") -> Periods | None:
     """The periods that distinct labels stand for, or None if they are no such labels. The index gives the lines."""
     if not re.fullmatch(r"[-/._ ',A-Za-z\d]{3,24}", text.iloc[0]) or len(re.findall(r"\d+", text.iloc[0])) > 3:
         return None
-    text = _separated(text)
+    text = _separated(text, name)
     words = set(re.findall("[a-z]+", text.iloc[0].lower()))
     units = [unit_named(word) for word in words - FISCAL_WORDS - OTHER_WORDS]
     if len(units) > 1 or None in units or (not words and len(re.findall(r"\d+", text.iloc[0])) != 2):
@@ -122,8 +122,10 @@ def with_century(year: pd.Series) -> pd.Series:
     return year.where(year >= 100, limit - (limit - last) % 100 - (last - year) % 100)
 
 
-def _separated(text: pd.Series) -> pd.Series:
+def _separated(text: pd.Series, name: str) -> pd.Series:
     """Undo what storing labels as numbers does to them: 202451 has no separator, and 2024.10 has lost its zero."""
+    if text.str.fullmatch(r"(19|20)\d{4}\.0+" + r"|(19|20)\d[,. ]\d{3}" * _is_weekly(name)).all():
+        text = text.str.replace(r"^(\d{3})\D?(\d{3}).*", r"\1\2", regex=True)
     if text.str.fullmatch(r"(1[789]|20)\d{3,5}").all() and text.str.len().nunique() == 1:
         return (
             text.str[:4] + "-" + text.str[4:] if len(text.iloc[0]) > 5 or text.str[4].between("1", "4").all() else text
@@ -212,4 +214,4 @@ def _pattern(text: pd.Series, fields: pd.DataFrame, places: dict[str, int], unit
         width = fields[place].str.len().min()
         name = unit if role == "number" else role if width == 4 else f"short_{role}"
         pieces[2 * place + 1] = f"{{{name}:0{width}}}"
-    return "".join(pieces)
+    return "".join(pieces).lstrip("-")  # A spreadsheet would run that as a formula.

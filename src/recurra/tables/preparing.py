@@ -113,6 +113,10 @@ def _on_timeline(frame: pd.DataFrame, rules: Rules, timeline: Timeline | None, n
         timeline = of_frequency(combining.offset_of(rules.freq), times.max())
     timeline = timeline or infer(times, series)
     timeline.check_type(times)
+    if timeline.ends_early(times):
+        notes.append(f"left out the last period as unfinished: it is dated {moment(times.max())}")
+        frame, ids, series = in_order(frame[times < times.max()])
+        times = pd.Index(frame["ds"])
     strays = timeline.strays(times)
     if 0 < strays.mean() <= MAX_STRAYS:
         notes.append(

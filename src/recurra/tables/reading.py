@@ -14,7 +14,7 @@ from recurra.tables.identifiers import find_ids, series_names
 from recurra.tables.layouts import Named
 from recurra.tables.preparing import Rules, prepare
 from recurra.tables.table import Spelling, Table
-from recurra.tables.time_columns import check_row_order, find_time
+from recurra.tables.time_columns import check_no_new_year, check_row_order, find_time
 
 MAX_CHANNELS = 32
 
@@ -130,6 +130,8 @@ def _complete(given: Columns, table: Table, times: pd.Series | None, ahead: Tabl
         raise InputError(f"the column {clash.pop()!r} cannot hold values: that name is kept for times or series")
     if times is None:
         check_row_order(table.cells[_unused(table, columns)], table.kinds, [] if named else targets)
+    else:
+        check_no_new_year(times.rename(columns.time[0]), table.cells[columns.id])
     return columns
 
 

@@ -37,17 +37,17 @@ class Table:
     def __init__(self, path: PathLike, spelling: Spelling, named: layouts.Named, sheet: str | None = None) -> None:
         self.spelling = spelling
         self.notes: list[str] = []
-        self.melted = False
         cells, self.separator, headed = read_cells(Path(path).expanduser(), sheet, spelling.encoding, spelling.decimal)
-        if not headed:
-            rows = cells[(cells != "").any(axis=1)]
-            if len(rows) < 2:
-                raise InputError("there are no rows of data")
-            if (long := layouts.melt(rows, named, self.notes)) is not None:
-                cells, self.melted = long, True
-            else:
-                body = find_table(cells, [*named.time, *named.values, *named.labels], self.notes)
-                cells = layouts.fill_down(body, self.notes)
+        rows = layouts.header_as_row(cells) if headed else cells[(cells != "").any(axis=1)]
+        if rows is not None and len(rows) < 2:
+            raise InputError("there are no rows of data")
+        long = None if rows is None else layouts.melt(rows, named, self.notes)
+        self.melted = long is not None
+        if long is not None:
+            cells = long
+        elif not headed:
+            body = find_table(cells, [*named.time, *named.values, *named.labels], self.notes)
+            cells = layouts.fill_down(body, self.notes)
         if cells.empty:
             raise InputError("there are no rows of data")
         self.cells = cells.apply(

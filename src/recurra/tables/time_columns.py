@@ -8,6 +8,7 @@ import pandas as pd
 from recurra.errors import InputError
 from recurra.tables import dates, periods
 from recurra.tables.header import TIME_NAME
+from recurra.tables.identifiers import ID_NAME
 from recurra.tables.numbers import PLAIN, normalise
 
 PARTS = {
@@ -25,6 +26,7 @@ PARTS = {
 PART_NAME = (
     r"(?i)(?:(?:fiscal|financial|fin|calendar|cal|iso|posting)[\W_]*)?(?:{})(?:[\W_]*(?:no\.?|nr|num|number|name))?"
 )
+PART_BY_COUNT = {4: "quarter", 12: "month", 52: "week", 53: "week"}
 WITHIN_YEAR = {
     "week": "W",
     "month": "M",
@@ -50,6 +52,15 @@ def part_shown(cells: pd.Series) -> str | None:
         return "month" if len(text) <= 24 and all((dates.month_numbers(set(text)) or {"": 0}).values()) else None
     words = text.str.extract(r"^(?:\d(?:st|nd|rd|th|\.)? ?([A-Za-z]+)|([A-Za-z]+)\.? ?\d\d?)$").fillna("").sum(axis=1)
     return periods.unit_named(words.iloc[0]) if words.nunique() == 1 else None
+
+
+def part_held(column: pd.Series) -> str | None:
+    """The part of a date that a column of text holds. Codes such as W1 and M2 may also name things, so those count
+    only under a fitting name, or if they make a whole year."""
+    part, count = part_shown(column), column[column != ""].nunique()
+    if part in (None, "year") or part_named(str(column.name)) or not column.iloc[:200].str.contains(r"\d").any():
+        return part
+    return part if part == PART_BY_COUNT.get(count) and not re.fullmatch(ID_NAME, str(column.name)) else None
 
 
 def find_time(cells: pd.DataFrame, kinds: dict[str, str]) -> list[str]:
@@ -145,7 +156,8 @@ def join_year(years: pd.Series, within: pd.Series, part: str) -> pd.Series:
 def check_row_order(cells: pd.DataFrame, kinds: dict[str, str], values: list[str]) -> None:
     """Refuse to take the order of the rows for time where labels that were not understood speak against it."""
     headings = pd.Series(values, dtype=str)
-    periodic = len(values) > 2 and (headings.str.contains(r"\d\d").all() or part_shown(headings) is not None)
+    numbered = headings.str.contains(r"\d\d" if len(values) > 5 else periods.FULL_YEAR).all()
+    periodic = len(values) > 2 and (numbered or part_shown(headings) in PART_BY_COUNT.values())
     for name, column in cells.items():
         if kinds[name] != "text":
             continue
@@ -154,16 +166,31 @@ def check_row_order(cells: pd.DataFrame, kinds: dict[str, str], values: list[str
                 f"the header seems to hold periods, but {values[0]!r} is no date with a year; write it like 2024-03 or "
                 "2024 Q1, or if time does run down the rows, name the columns with target=..."
             )
+        years = column.str.extract(rf"\b({periods.FULL_YEAR})\b")[0]
         if part_shown(column) == "month":
             positions = column.map(dates.month_numbers(set(column) - {""}))
         else:
-            digits = column.str.extract(f"({periods.FULL_YEAR})")[0].fillna(column.str.extract(r"(\d+)\D*$")[0])
-            positions = pd.to_numeric(digits)
-        changes = np.sign(positions.diff().dropna())
-        if positions.notna().mean() > 0.9 and (changes < 0).sum() >= max(2, 2.5 * (changes > 0).sum()):
+            positions = pd.to_numeric(years.fillna(column.str.extract(r"(\d+)\D*$")[0]))
+        changes = positions.diff()
+        falls = (changes < 0).sum() >= max(1 if years.notna().all() else 2, 2.5 * (changes > 0).sum())
+        if falls and positions.notna().mean() > 0.9:
             raise InputError(
                 f"the labels in column {name!r}, such as {column.iloc[0]!r}, are no dates and seem to run backwards; "
                 "give dates, or put the oldest row first"
+            )
+
+
+def check_no_new_year(times: pd.Series, ids: pd.DataFrame) -> None:
+    """Refuse numbers of weeks or months that start again, since sorting by them would shuffle the years."""
+    if part_named(str(times.name)) not in WITHIN_YEAR or not pd.api.types.is_numeric_dtype(times) or times.max() > 53:
+        return
+    changes = times.groupby([ids[name] for name in ids]).diff() if ids.shape[1] else times.diff()
+    changes = changes[changes.abs() > 0]
+    for step in (1, -1):
+        if (changes == step).mean() > 0.7 and (turns := changes * step < -2).any():
+            raise InputError(
+                f"line {turns.idxmax()}: the numbers in column {times.name!r} start again; add a column with the year, "
+                "or name the one that tells series apart (id=...)"
             )
 
 
@@ -171,11 +198,10 @@ def _parts(cells: pd.DataFrame, kinds: dict[str, str]) -> dict[str, str]:
     """The column that holds each part of a time. Cells say more than a name does, unless they are bare numbers."""
     named, shown = {}, {}
     for name in reversed(list(cells)):
-        content = part_shown(cells[name]) if kinds[name] in ("text", "date") else None
-        part = part_named(name)
-        if content and (part or content in ("year", "month", "quarter", "week")):
+        textual = kinds[name] in ("text", "date") and pd.api.types.is_string_dtype(cells[name])
+        if textual and (content := part_held(cells[name])):
             shown[content] = name
-        elif part and kinds[name] != "date":
+        elif (part := part_named(name)) and kinds[name] != "date":
             named[part] = name
     parts = shown | {part: name for part, name in named.items() if part not in shown or kinds[name] == "number"}
     if "year" not in parts and set(parts) & set(WITHIN_YEAR):
@@ -225,8 +251,14 @@ def _counter(cells: pd.DataFrame, kinds: dict[str, str]) -> list[str]:
             ):
                 return [name]
             sample = column.iloc[:500].astype(str)
-            sample = sample[sample.str.fullmatch(PLAIN)]
-            if (named or (position == 0 and steady > 0.9)) and dates.parse_times(sample).dtype.kind == "M":
+            plain = sample[sample.str.fullmatch(PLAIN)]
+            if named and plain.empty and periods.read(sample.drop_duplicates(), name):
+                return [name]
+            if (
+                len(plain)
+                and (named or (position == 0 and steady > 0.9))
+                and dates.parse_times(plain).dtype.kind == "M"
+            ):
                 return [name]
         elif named and kinds[name] == "text" and column.astype(str).str.contains(r"\d").mean() > 0.5:
             return [name]  # Reading it will name the first cell that is no date.

@@ -12,6 +12,7 @@ SECOND = 1_000_000  # Clock time is counted in microseconds.
 MINUTE, HOUR, DAY, WEEK = 60 * SECOND, 3600 * SECOND, 86400 * SECOND, 7 * 86400 * SECOND
 YEAR = int(365.25 * DAY)
 MONDAY = 4 * DAY  # 1970 began on a Thursday.
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 MAX_STRAYS = 0.1  # The share of times that may lie outside the usual weekdays.
 UNITS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
 DAY_RULES = {
@@ -31,7 +32,8 @@ class Timeline:
         stride: Numbers, microseconds or months from one step to the next.
         slots: Where only some steps of a week exist (business days, opening hours), their offsets from Monday.
             For "retail", the offsets from the anchor of the three months of a quarter.
-        days: The days of the month on which "month" steps fall: numbers, or names in DAY_RULES.
+        days: The days of the month on which "month" steps fall: numbers, names in DAY_RULES, or
+            weekdays such as "1 Fri" and "-1 Sat".
         zone: The time zone. Steps shorter than a day run in real time, all others by the wall clock.
         anchor: The position of a step, which aligns the others.
     """
@@ -61,6 +63,14 @@ class Timeline:
         if self.unit != "clock" or not self.slots:
             return np.zeros(len(times), bool)
         return ~np.isin((self._position(times) - MONDAY) % WEEK, self.slots)
+
+    def ends_early(self, times: pd.Index) -> bool:
+        """Whether the months are dated by their ends, but the latest by a day well before: it is a month to date."""
+        if self.days not in ((31,), ("last day",), ("last business day",)):
+            return False
+        distinct = times.unique().sort_values()
+        early = distinct.days_in_month - distinct.day > 4
+        return bool(early[-1] and not early[:-1].any())
 
     def check_type(self, times: pd.Index) -> None:
         dated, zoned = isinstance(times, pd.DatetimeIndex), getattr(times, "tz", None) is not None
@@ -177,7 +187,7 @@ def infer(times: pd.Index, series: np.ndarray) -> Timeline:
     wall = times.tz_localize(None)
     position = wall.as_unit("us").asi8
     gaps = _gaps(position, series)
-    if len(gaps) and (months := _retail(position) or _monthly(wall, series, gaps)):
+    if len(gaps) and (months := (not _nth_weekday(wall) and _retail(position)) or _monthly(wall, series, gaps)):
         return replace(months, zone=zone)
     if not (gaps % WEEK).any() and (gaps == 5 * WEEK).sum() > 1 and np.isin(gaps, (4 * WEEK, 5 * WEEK)).mean() > 0.8:
         raise InputError(
@@ -252,7 +262,7 @@ def _monthly(wall: pd.DatetimeIndex, series: np.ndarray, gaps: np.ndarray) -> Ti
         for days in ((1, 15), (1, 16), (15, "last day")):
             if np.any([wall.day == _day_of_month(wall, rule) for rule in days], 0).all():
                 return Timeline("month", 1, days=days)
-    rules: list[int | str] = [_usual(wall.day.to_numpy()), *DAY_RULES]
+    rules: list[int | str] = [_usual(wall.day.to_numpy()), *DAY_RULES, *_nth_weekday(wall)]
     shares = [(wall.day == _day_of_month(wall, rule)).mean() for rule in rules]
     in_weeks = not (gaps % WEEK).any() and len(set(gaps)) == 1 and max(shares) < 1
     if np.median(gaps) < 28 * DAY or in_weeks or len(_gaps(month, series)) < len(gaps):
@@ -261,9 +271,21 @@ def _monthly(wall: pd.DatetimeIndex, series: np.ndarray, gaps: np.ndarray) -> Ti
     return Timeline("month", stride, days=(rules[int(np.argmax(shares))],), anchor=int(month[-1]))
 
 
+def _nth_weekday(wall: pd.DatetimeIndex) -> list[str]:
+    """The rule, if there is one, by which all these days are the first Friday of their month or the like."""
+    if (wall.day_of_week != wall[0].day_of_week).any():
+        return []
+    counts = ((wall.day + 6) // 7, (wall.day - wall.days_in_month - 1) // 7)
+    return [f"{nth[0]} {WEEKDAYS[wall[0].day_of_week]}" for nth in counts if (nth == nth[0]).all()][:1]
+
+
 def _day_of_month(dates: pd.DatetimeIndex, rule: int | str) -> np.ndarray:
     if isinstance(rule, int):
         return np.minimum(rule, dates.days_in_month)
+    if rule not in DAY_RULES:
+        nth, weekday = int(rule.split()[0]), WEEKDAYS.index(rule.split()[1])
+        earliest = 7 * nth - 6 if nth > 0 else dates.days_in_month + 7 * nth + 1
+        return np.asarray(earliest + (weekday - dates.day_of_week + dates.day - earliest) % 7)
     return (_dates(dates.to_numpy().astype("datetime64[M]")) + DAY_RULES[rule]).day.to_numpy()
 
 
