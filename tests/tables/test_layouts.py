@@ -136,6 +136,19 @@ def test_shops_numbered_like_years_stay_columns(read):
         pd.testing.assert_frame_equal(frame[list(wide)], wide)
 
 
+@pytest.mark.parametrize("word", ["Store ", "W"])
+def test_four_numbered_series_beside_years_are_no_quarters(read, word):
+    names = [f"{word}{number}" for number in range(1, 5)]
+    wide = pd.DataFrame(LONG["sales"].to_numpy().reshape(36, 4), pd.RangeIndex(1980, 2016, name="Year"), names)
+    np.testing.assert_array_equal(read(wide.to_csv())[["ds", *names]], wide.reset_index())
+
+
+def test_rows_with_no_names_are_named_by_their_lines(read):
+    frame = read(ACROSS.iloc[:, 2:])
+    assert frame["unique_id"].unique().tolist() == ["line 2", "line 3", "line 4", "line 5"]
+    np.testing.assert_array_equal(frame["y"], LONG["sales"])
+
+
 def test_named_labels_choose_the_series_of_a_table_with_time_across(read):
     frame = read(ACROSS, id="region", duplicates="sum")
     np.testing.assert_array_equal(frame["y"], LONG.groupby(["region", "date"])["sales"].sum())

@@ -116,6 +116,12 @@ def test_unfinished_periods_are_left_out_of_sums(read, times, freq, first, last)
     assert frame.set_index("ds")["qty"].to_dict() == pd.Series(5, times).resample(freq).sum()[first:last].to_dict()
 
 
+def test_an_unfinished_week_shows_among_days_with_no_sale(read):
+    days = DAYS[:120][(counts(1.2, 120) > 0) | (np.arange(120) % 119 == 0)]  # The last is a Monday.
+    frame = read(panel(days, a=2), freq="W", duplicates="sum")
+    assert (frame["ds"].max(), frame["qty"].sum()) == (pd.Timestamp("2024-04-28"), 2 * (len(days) - 1))
+
+
 def test_a_month_to_date_is_no_month(read):
     ends = pd.date_range("2022-01-01", periods=30, freq="ME")
     assert list(read(panel(ends.append(pd.DatetimeIndex(["2024-07-04"])), a=counts(90, 31)))["ds"]) == list(ends)

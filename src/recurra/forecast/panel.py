@@ -10,7 +10,8 @@ from recurra.errors import InputError
 from recurra.forecast.covariates import Code, check_labels, code_of, encode
 from recurra.tables import zones
 from recurra.tables.frames import MAX_VALUES, Roles, checked, covariates_of, in_order, is_observed, numbers_of
-from recurra.tables.timeline import Timeline, infer
+from recurra.tables.frequency import infer
+from recurra.tables.timeline import Timeline
 
 
 class SeriesWarning(UserWarning):

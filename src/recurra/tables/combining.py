@@ -9,7 +9,7 @@ from pandas.tseries import offsets
 from recurra.errors import InputError
 from recurra.tables import zones
 from recurra.tables.frames import LEFT_OUT, Roles, is_observed, keys_of, listing, moment
-from recurra.tables.timeline import infer
+from recurra.tables.frequency import infer
 
 RATE_NAME = r"(?i)price|preis|prix|precio|prezzo|%|percent|(?<![a-z])(rate|ratio|pct|avg|average|temp(erature)?)\b"
 
@@ -114,6 +114,6 @@ def _unfinished(steps: pd.Series, offset: offsets.BaseOffset) -> tuple[bool, boo
     # Times that come at random leave some slack at the ends of every step. An unfinished one has much more.
     reach = pd.Series(times).groupby(steps.array).agg(["min", "max"])
     slacks = (pd.Series(reach["min"].array - starts), pd.Series(ends - reach["max"].array))
-    chance = max((ends[0] - starts[0]) / 50, 5 * (times[-1] - times[0]) / len(times))
+    chance = max((ends[0] - starts[0]) / 50, 3 * (times[-1] - times[0]) / len(times))
     late, early = (slack > max(1.25 * slack[1:-1].quantile(0.9), chance) for slack in slacks)
     return late.iloc[0], early.iloc[-1]

@@ -10,7 +10,8 @@ from recurra.errors import InputError
 from recurra.tables import absent, combining, zones
 from recurra.tables.absent import Rows
 from recurra.tables.frames import LEFT_OUT, Roles, check_choice, in_order, is_observed, listing, moment
-from recurra.tables.timeline import MAX_STRAYS, Timeline, infer, of_frequency
+from recurra.tables.frequency import MAX_STRAYS, infer, of_frequency
+from recurra.tables.timeline import Timeline
 
 NEW_SERIES_VALUES = 6
 
@@ -69,7 +70,9 @@ def prepare(
     if zeros:
         frame = absent.fill_zeros(rows, roles, origin, zeros, notes)
     else:
-        shared = _shares_origin(rows, roles, origin, exported, rules.absent == "gap", notes)
+        shared = _shares_origin(
+            rows, roles, origin, exported or rules.duplicates == "sum", rules.absent == "gap", notes
+        )
         inside = rules.absent == "gap" or rules.freq is not None  # Blank rows keep the choice for the next reader.
         frame = absent.fill_blanks(rows, origin if shared else None, inside) if shared or inside else rows.frame
     frame = frame.assign(**{name: frame[name].replace(LEFT_OUT, np.nan) for name in roles["targets"]})

@@ -13,8 +13,9 @@ from recurra.tables.frames import Roles, as_list, check_choice, covariates_of, i
 from recurra.tables.identifiers import find_ids, series_names
 from recurra.tables.layouts import Named
 from recurra.tables.preparing import Rules, prepare
+from recurra.tables.row_order import check_no_new_year, check_row_order
 from recurra.tables.table import Spelling, Table
-from recurra.tables.time_columns import check_no_new_year, check_row_order, find_time
+from recurra.tables.time_columns import find_time
 
 MAX_CHANNELS = 32
 
@@ -124,6 +125,8 @@ def _complete(given: Columns, table: Table, times: pd.Series | None, ahead: Tabl
         known = [name for name, kind in shared.items() if kind != "blank" or table.is_flag(name)]
     else:
         known = [] if times is None else table.find_plan(times, named, others, columns.id)
+        if known:
+            table.notes.append(f"the last rows have no values, and are taken as the plan for {listing(known)}")
     targets = named or table.find_targets([name for name in others if name not in known])
     columns = columns._replace(roles=given.roles | {"targets": targets, "future": known})
     if clash := {"ds", "unique_id"} & {*targets, *covariates_of(columns.roles)}:

@@ -1,6 +1,6 @@
 """The calendar of a table: which moments are its steps, what follows the last one, and which cycles they pass."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,6 @@ MINUTE, HOUR, DAY, WEEK = 60 * SECOND, 3600 * SECOND, 86400 * SECOND, 7 * 86400 
 YEAR = int(365.25 * DAY)
 MONDAY = 4 * DAY  # 1970 began on a Thursday.
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
-MAX_STRAYS = 0.1  # The share of times that may lie outside the usual weekdays.
 UNITS = {"week": WEEK, "day": DAY, "hour": HOUR, "minute": MINUTE, "second": SECOND, "millisecond": 1000}
 DAY_RULES = {
     "last day": offsets.MonthEnd(0),
@@ -47,7 +46,7 @@ class Timeline:
 
     def steps(self, times: pd.Index) -> np.ndarray:
         """The step that each moment belongs to."""
-        position = self._position(times)
+        position = self.position(times)
         if self.unit == "month":
             late = self._wall(times).day >= 8 + 14 * (self.days[0] != 1) if len(self.days) == 2 else 0
             return (position - int(self.anchor)) // int(self.stride) * len(self.days) + np.asarray(late)
@@ -62,7 +61,7 @@ class Timeline:
         """Which moments fall on a weekday or an hour that has no step."""
         if self.unit != "clock" or not self.slots:
             return np.zeros(len(times), bool)
-        return ~np.isin((self._position(times) - MONDAY) % WEEK, self.slots)
+        return ~np.isin((self.position(times) - MONDAY) % WEEK, self.slots)
 
     def ends_early(self, times: pd.Index) -> bool:
         """Whether the months are dated by their ends, but the latest by a day well before: it is a month to date."""
@@ -94,7 +93,7 @@ class Timeline:
         if self.zone is None or not self._real_time:
             return steps
         at_anchor = pd.Timestamp(int(self.anchor), unit="us", tz=self.zone).utcoffset().total_seconds() * SECOND
-        moved = self._wall(times).as_unit("us").asi8 - self._position(times) - at_anchor
+        moved = self._wall(times).as_unit("us").asi8 - self.position(times) - at_anchor
         return steps + np.round(moved / self.stride).astype(np.int64)
 
     def shift(self, times: pd.Index, count: np.ndarray) -> pd.Index:
@@ -106,12 +105,12 @@ class Timeline:
         elif self.unit == "retail":
             steps = self.steps(times)
             offset = [step // 3 * 13 * WEEK + np.array(self.slots)[step % 3] for step in (steps, steps + count)]
-            shifted = _dates(self._position(times) + offset[1] - offset[0])
+            shifted = _dates(self.position(times) + offset[1] - offset[0])
         elif self.slots:
             weeks, slot = np.divmod(self.steps(times) + count, len(self.slots))
             shifted = _dates(MONDAY + weeks * WEEK + np.array(self.slots)[slot])
         else:
-            shifted = _dates(self._position(times) + count * int(self.stride))
+            shifted = _dates(self.position(times) + count * int(self.stride))
         if self.zone is None:
             return shifted
         if self._real_time:
@@ -163,7 +162,8 @@ class Timeline:
     def _wall(self, times: pd.Index) -> pd.DatetimeIndex:
         return times.tz_convert(self.zone).tz_localize(None) if self.zone else times
 
-    def _position(self, times: pd.Index) -> np.ndarray:
+    def position(self, times: pd.Index) -> np.ndarray:
+        """Each moment in the unit of `stride`."""
         if self.unit == "count":
             return times.to_numpy()
         if self.unit == "month":
@@ -172,114 +172,13 @@ class Timeline:
 
     def _shift_months(self, times: pd.Index, count: np.ndarray) -> pd.DatetimeIndex:
         strides, half = np.divmod(self.steps(times) % len(self.days) + count, len(self.days))
-        firsts = _dates((self._position(times) + strides * int(self.stride)).astype("datetime64[M]"))
-        days = np.choose(half, [_day_of_month(firsts, rule) for rule in self.days])
+        firsts = _dates((self.position(times) + strides * int(self.stride)).astype("datetime64[M]"))
+        days = np.choose(half, [day_of_month(firsts, rule) for rule in self.days])
         wall = self._wall(times)
         return firsts + pd.to_timedelta(days - 1, "D") + (wall - wall.normalize())
 
 
-def infer(times: pd.Index, series: np.ndarray) -> Timeline:
-    """Find the timeline of moments that are sorted within each series."""
-    if not isinstance(times, pd.DatetimeIndex):
-        stride = _usual(np.round(_gaps(times.to_numpy(), series), 9))
-        return _fitted(Timeline("count", stride, anchor=times[-1:].item()), times, series)
-    zone = _zone(times)
-    wall = times.tz_localize(None)
-    position = wall.as_unit("us").asi8
-    gaps = _gaps(position, series)
-    if len(gaps) and (months := (not _nth_weekday(wall) and _retail(position)) or _monthly(wall, series, gaps)):
-        return replace(months, zone=zone)
-    if not (gaps % WEEK).any() and (gaps == 5 * WEEK).sum() > 1 and np.isin(gaps, (4 * WEEK, 5 * WEEK)).mean() > 0.8:
-        raise InputError(
-            "the periods have 4 or 5 weeks, as in a 4-4-5 calendar, but in no order that can be continued; "
-            "add any that are missing, or label them by year and period instead of by date"
-        )
-    stride = _usual(gaps)
-    finest = int(np.gcd.reduce(gaps))
-    if stride < WEEK and finest == DAY and _slots(position, DAY):
-        stride = DAY
-    elif finest in (HOUR, DAY, WEEK) and (stride == finest or _is_sparse(gaps, stride, finest)):
-        stride = finest
-    elif (gaps == stride).mean() < 0.5:  # A logger's clock jitters around a round interval.
-        unit = next((span for span in UNITS.values() if span <= 1.05 * np.median(gaps)), 1)
-        stride = round(np.median(gaps) / unit) * unit
-    timeline = Timeline("clock", stride, _slots(position, stride), zone=zone)
-    return _fitted(replace(timeline, anchor=int(timeline._position(times)[-1])), times, series)
-
-
-def of_frequency(offset: offsets.BaseOffset, last: pd.Timestamp) -> Timeline:
-    """The timeline of a pandas frequency, of which `last` is a step."""
-    times = pd.date_range(end=last.tz_localize(None), periods=120, freq=offset, unit="us")
-    timeline = replace(infer(times, np.zeros(len(times))), zone=_zone(pd.DatetimeIndex([last])))
-    return replace(timeline, anchor=int(timeline._position(pd.DatetimeIndex([last]))[0]))
-
-
-def _is_sparse(gaps: np.ndarray, usual: int, finest: int) -> bool:
-    """Whether gaps are those of events that come at random, as against those of a longer step that jitters."""
-    return gaps.min() <= 2 * finest and gaps.std() > 0.4 * gaps.mean() and (gaps == usual).mean() < 0.5
-
-
-def _retail(position: np.ndarray) -> Timeline | None:
-    """A 4-4-5 calendar, in any of its three orders. A year of 53 weeks lengthens one month."""
-    moments = np.unique(position)
-    weeks = np.diff(moments) / WEEK
-    if len(weeks) < 6 or not np.isin(weeks, (4, 5, 6)).all():
-        return None
-    quarter = np.array([np.median(weeks[::-1][back::3]) for back in (2, 1, 0)])
-    longer = weeks - np.resize(quarter[::-1], len(weeks))[::-1]
-    if quarter.sum() != 13 or longer.min() < 0 or longer.sum() > 1 + len(weeks) // 60:
-        return None
-    slots = tuple(int(offset) * WEEK for offset in (0, quarter[0], quarter[0] + quarter[1]))
-    return Timeline("retail", float(weeks.mean() * WEEK), slots, anchor=int(moments[-1]))
-
-
-def _gaps(position: np.ndarray, series: np.ndarray) -> np.ndarray:
-    gaps = np.diff(position)
-    return gaps[(series[1:] == series[:-1]) & (gaps > 0)]
-
-
-def _usual(values: np.ndarray) -> int:
-    if not len(values):
-        raise InputError("no series has two different times, so the frequency cannot be told")
-    distinct, counts = np.unique(values, return_counts=True)
-    return distinct[counts.argmax()].item()
-
-
-def _fitted(timeline: Timeline, times: pd.Index, series: np.ndarray) -> Timeline:
-    """Accept a timeline only if the moments keep to its steps."""
-    strides = _gaps(timeline._position(times), series) / timeline.stride
-    if (abs(strides - strides.round()) > 0.3).mean() > 0.02:
-        raise InputError(
-            f"the times are irregular: the usual step is {timeline}, but many fall in between; "
-            "choose a step with freq=... (such as h, D or MS) and say how to combine rows with duplicates=..."
-        )
-    return timeline
-
-
-def _monthly(wall: pd.DatetimeIndex, series: np.ndarray, gaps: np.ndarray) -> Timeline | None:
-    month = wall.to_numpy().astype("datetime64[M]").astype(np.int64)
-    if 13 * DAY <= gaps.min() < 20 * DAY and (gaps % WEEK).any():
-        for days in ((1, 15), (1, 16), (15, "last day")):
-            if np.any([wall.day == _day_of_month(wall, rule) for rule in days], 0).all():
-                return Timeline("month", 1, days=days)
-    rules: list[int | str] = [_usual(wall.day.to_numpy()), *DAY_RULES, *_nth_weekday(wall)]
-    shares = [(wall.day == _day_of_month(wall, rule)).mean() for rule in rules]
-    in_weeks = not (gaps % WEEK).any() and len(set(gaps)) == 1 and max(shares) < 1
-    if np.median(gaps) < 28 * DAY or in_weeks or len(_gaps(month, series)) < len(gaps):
-        return None
-    stride = int(np.gcd.reduce(_gaps(month, series)))
-    return Timeline("month", stride, days=(rules[int(np.argmax(shares))],), anchor=int(month[-1]))
-
-
-def _nth_weekday(wall: pd.DatetimeIndex) -> list[str]:
-    """The rule, if there is one, by which all these days are the first Friday of their month or the like."""
-    if (wall.day_of_week != wall[0].day_of_week).any():
-        return []
-    counts = ((wall.day + 6) // 7, (wall.day - wall.days_in_month - 1) // 7)
-    return [f"{nth[0]} {WEEKDAYS[wall[0].day_of_week]}" for nth in counts if (nth == nth[0]).all()][:1]
-
-
-def _day_of_month(dates: pd.DatetimeIndex, rule: int | str) -> np.ndarray:
+def day_of_month(dates: pd.DatetimeIndex, rule: int | str) -> np.ndarray:
     if isinstance(rule, int):
         return np.minimum(rule, dates.days_in_month)
     if rule not in DAY_RULES:
@@ -287,34 +186,6 @@ def _day_of_month(dates: pd.DatetimeIndex, rule: int | str) -> np.ndarray:
         earliest = 7 * nth - 6 if nth > 0 else dates.days_in_month + 7 * nth + 1
         return np.asarray(earliest + (weekday - dates.day_of_week + dates.day - earliest) % 7)
     return (_dates(dates.to_numpy().astype("datetime64[M]")) + DAY_RULES[rule]).day.to_numpy()
-
-
-def _slots(position: np.ndarray, stride: int) -> tuple[int, ...]:
-    """The steps of a week that exist, if some weekdays or hours are absent too steadily to be gaps."""
-    if DAY % stride or (position % stride != position[0] % stride).any():
-        return ()
-    days, hours = np.divmod(position - MONDAY, DAY)
-    dates, hours = np.unique(days), np.unique(hours)
-    counts = np.bincount(dates % 7, minlength=7)
-    usual = counts > counts.max() / 4 if counts.max() >= 6 else counts > 0  # One Saturday makes no six-day week.
-    weekdays = np.flatnonzero(usual) if np.ptp(dates) >= 13 else np.arange(7)
-    if len(dates) < 3 or (len(weekdays) == 7 and len(hours) == DAY // stride):
-        return ()
-    slots = (weekdays[:, None] * DAY + hours).ravel()
-    on_slots = np.isin((np.unique(position) - MONDAY) % WEEK, slots)
-    filled = on_slots.sum() / (len(slots) * (np.ptp(dates) + 1) / 7)
-    return tuple(slots.tolist()) if filled > 0.6 and on_slots.mean() > 1 - MAX_STRAYS else ()
-
-
-def _zone(times: pd.DatetimeIndex) -> str | None:
-    if times.tz is None:
-        return None
-    name = str(times.tz)
-    try:
-        pd.Timestamp(0, tz=name)
-    except (KeyError, ValueError):  # A zone without a name that pandas knows keeps its latest offset.
-        return f"UTC{times.max().isoformat()[-6:]}"
-    return name
 
 
 def _dates(values: np.ndarray) -> pd.DatetimeIndex:
