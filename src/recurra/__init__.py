@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from recurra import forks as forks  # Its hook must be in place before a fork, and the kernels may load after one.
+
 __version__ = "0.1.0"
 
 # Names load on first use, so that `recurra --help` does not wait for PyTorch.

@@ -279,7 +279,7 @@ def shrink(weight):
 @over(MODULES | {"GRUCell": partial(recurra.GRUCell, 5, 6)}, ())
 @pytest.mark.parametrize("change", [retype, restride, shrink, torch.Tensor.share_memory_])
 def test_weights_that_move_between_the_passes_give_the_right_gradient_or_an_error(backend, make, change):
-    if backend != "cpu":
+    if backend != "cpu" or make is MODULES["unfused"]:
         pytest.skip("concerns kernels that are given addresses")
     module = make()
     x = (torch.randn(3, 5) if isinstance(module, nn.GRUCell) else inputs(module, steps=2)).requires_grad_()

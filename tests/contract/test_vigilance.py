@@ -19,7 +19,7 @@ FAULT = 1.001
 def assert_noticed(dtype=torch.float32, **padding):
     module = LAYERS["LSTM"]().to(dtype)
     for ill_conditioned in (False, True):
-        with pytest.raises(AssertionError, match="output 0|gradient of"):
+        with pytest.raises(AssertionError, match=r"output 0|gradient of"):
             assert_exact(module, inputs(module, 2, 2).to(dtype), ill_conditioned=ill_conditioned, **padding)
 
 

@@ -30,7 +30,9 @@ def strided_tensors(draw):
     """Permuted, sliced and broadcast views of distinct numbers."""
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 9, 16]), min_size=1, max_size=5))
     x = torch.arange(float(np.prod(shape))).view(shape).permute(draw(st.permutations(range(len(shape)))))
-    x = x[tuple(slice(draw(st.integers(0, min(size - 1, 1))), None, draw(st.sampled_from([1, 1, 2]))) for size in x.shape)]
+    x = x[
+        tuple(slice(draw(st.integers(0, min(size - 1, 1))), None, draw(st.sampled_from([1, 1, 2]))) for size in x.shape)
+    ]
     return x.expand([draw(st.sampled_from([1, 5])) if size == 1 else size for size in x.shape])
 
 
@@ -70,12 +72,36 @@ def test_a_few_plans_serve_every_length_of_all_layers_and_directions(cache, batc
     assert count(cache) == 6
 
 
+def test_they_serve_batch_sizes_and_training_too(cache):
+    module = LAYERS["LSTM-projected"](bidirectional=True)
+    for batch, steps in [(4, 2), (7, 3), (5, 2)]:
+        assert_exact(module, inputs(module, batch, steps), warm_state(module, batch))
+    ((call,),) = cache.values()
+    assert len(call._backward) == 1
+
+
+@torch.no_grad()
+def test_a_state_of_another_batch_size_that_the_plan_would_serve_is_refused():
+    module = LAYERS["sLSTM-exp"]()
+    module(inputs(module, 5), warm_state(module, 5))
+    with pytest.raises(ValueError, match="state"):
+        module(inputs(module, 5), warm_state(module, 4))
+
+
 def test_such_a_plan_takes_lengths_and_resets_too(cache):
     module = LAYERS["peephole"](num_heads=1, num_layers=2, bidirectional=True)
     for steps in (7, 4, 5):
         x = inputs(module, 3, steps)
         assert_exact_inference(module, x, warm_state(module), lengths=[steps, 0, 3], resets=flags(x, (0, 2)))
     assert count(cache) == 1
+
+
+@torch.no_grad()
+def test_one_tensor_may_be_given_twice(cache):
+    cell, x, zeros = recurra.LSTMCell(5, 6), torch.randn(3, 5), torch.zeros(3, 6)
+    for state in [(zeros, zeros), (zeros, zeros + 1)] * 3:
+        assert_near(cell(x, state), torch.nn.LSTMCell.forward(cell, x, state))
+    assert count(cache) == 2
 
 
 @torch.no_grad()
@@ -92,11 +118,11 @@ def test_a_guard_lets_through_only_what_is_laid_out_alike(monkeypatch, private):
     if not private:
         monkeypatch.setattr(torch_internals, "_guards", None)
     x = torch.zeros(3, 4)
-    guard = torch_internals.tensor_guard([x, x], [[3, 4], [None, 4]], [[4, 1], [None, None]])
+    guard = torch_internals.tensor_guard([x, x.clone()], [[3, 4], [None, 4]], [[4, 1], [None, None]])
     assert guard(torch.ones(3, 4), torch.ones(9, 4))
     others = [x[:2], x[None], x.double(), x.to("meta"), torch.zeros(4, 3).T, torch._neg_view(x), x.to_sparse()]
     for other in [*others, torch.zeros(3, 4, requires_grad=True), torch.nn.Parameter(x, False), x.tolist()]:
-        assert not guard(other, x)
+        assert not guard(other, x.clone())
     assert not guard(x, torch.ones(9, 5))
 
 
@@ -130,5 +156,7 @@ def test_gradients_keep_their_precision_over_a_million_tokens(set_threads, name)
     set_threads(1)
     (module, call), row, rows = MANY_TOKENS[name](), torch.randn(1, 8, 4), 2**17
     weights = list(module.parameters())
-    found, one = (torch.autograd.grad(functional.softplus(call(module, x)).sum(), weights) for x in (row.repeat(rows, 1, 1), row))
+    found, one = (
+        torch.autograd.grad(functional.softplus(call(module, x)).sum(), weights) for x in (row.repeat(rows, 1, 1), row)
+    )
     assert_near(torch.cat([x.flatten() for x in found]), torch.cat([x.flatten() for x in one]) * rows, 1e-4)

@@ -162,7 +162,7 @@ def test_misuse_of_a_cell(kind):
     for arguments, message in [
         ((x[:, :4],), r"\(B, 5\), got \(4, 4\)"),
         ((x[None],), r"\(B, 5\), got \(1, 4, 5\)"),
-        ((x.double(),), "float64.*float32"),
+        ((x.double(),), "float64.*float32|Double and Float"),
         ((x, cell(x[:3])), r"\(4, 7\), got \(3, 7\)"),
         ((x, (x,) * 5), "tuple of 5"),
         ((x.cpu().numpy(),), "tensor, got a ndarray"),

@@ -265,7 +265,9 @@ def test_from_torch_converts_what_computes_as_torch_does_and_to_torch_undoes_it(
     theirs.kept = expected = theirs(x)
     ours = recurra.from_torch(theirs)
     back = recurra.to_torch(ours)
-    assert isinstance(ours, recurra.LSTM) and not isinstance(theirs, recurra.LSTM) and not isinstance(back, recurra.LSTM)
+    assert (
+        isinstance(ours, recurra.LSTM) and not isinstance(theirs, recurra.LSTM) and not isinstance(back, recurra.LSTM)
+    )
     assert type(back).__name__ == type(theirs).__name__
     for module in (ours, back):
         found = module(x)
@@ -304,7 +306,7 @@ def test_to_torch_names_what_torch_lacks():
 def test_tools_that_look_up_types_find_torchs(name):
     ours, theirs = getattr(recurra, name), getattr(nn, name)
     assert isinstance(ours(2, 2), theirs) and not isinstance(theirs(2, 2), ours)
-    assert {theirs: "found"}[ours] == "found" and ours != nn.Linear and type("Mine", (ours,), {}) != theirs
+    assert {theirs: "found"}[ours] == "found" and ours != nn.Linear and type("Mine", (ours,), {}) not in {theirs}
 
 
 def test_an_lstms_state_is_a_plain_tuple():

@@ -165,7 +165,9 @@ class Noisy(recurra.GRU):
         return y * 0 + self.draw(), state
 
 
-@pytest.mark.parametrize("draw_number", [None, random.random, partial(torch.rand, ())], ids=["count", "python", "torch"])
+@pytest.mark.parametrize(
+    "draw_number", [None, random.random, partial(torch.rand, ())], ids=["count", "python", "torch"]
+)
 def test_counters_and_random_numbers_are_not_frozen(draw_number):
     module = Counting(4, 4) if draw_number is None else type("Own", (Noisy,), {"draw": staticmethod(draw_number)})(4, 4)
     stepper, x = Stepper(module), torch.zeros(1, 4)

@@ -2,10 +2,25 @@
 
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+
+@cache
+def _named_tuple(name: str, *fields: str) -> type:
+    """A named tuple that pickle finds in this module, under a name that lists its fields."""
+    kind = namedtuple(name, fields, module=__name__)  # type: ignore[misc]
+    kind.__qualname__ = ":".join([name, *fields])
+    return kind
+
+
+def __getattr__(name: str) -> type:
+    if name.partition(":")[0] not in ("State", "UnitParams"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _named_tuple(*name.split(":"))
 
 
 class Cell:
@@ -37,9 +52,7 @@ class Cell:
             if not isinstance(values, Mapping):
                 raise TypeError(f"{cls.__name__}.{fields} must map names to initial values, got {values!r}")
             if getattr(getattr(cls, name, None), "_fields", None) != tuple(values):
-                record: Any = namedtuple(name, values, module=cls.__module__)  # type: ignore[misc]
-                record.__qualname__ = f"{cls.__qualname__}.{name}"  # Where pickle looks for it.
-                setattr(cls, name, record)
+                setattr(cls, name, _named_tuple(name, *values))
         torch.serialization.add_safe_globals([cls.State])  # For a default `torch.load`.
 
     @staticmethod

@@ -15,14 +15,6 @@ Outputs have the first tensor's dtype, except for states, which are in float32. 
 the output was not used. Axes are B batch, T time, H heads and D width.
 """
 
-import torch
-
-from recurra.kernels import forks as forks  # Its hook must be in place before the fork, and the kernels load later.
-
-# What a guard sees in place of None. No real argument has its dtype and shape.
-with torch.inference_mode(False):
-    ABSENT = torch.empty(0, 0, 0, 0, 0, dtype=torch.int8, device="cpu")
-
 
 class CompileError(RuntimeError):
     """A kernel could not be compiled."""

@@ -80,7 +80,6 @@ def scan_layers(
     resets: Tensor | None,
 ) -> Sequence[Tensor]:
     """Run all the layers of a cell: as one operation, unless dropout comes between them."""
-    x, resets = x.contiguous(), resets if resets is None else resets.contiguous()
     if not (layer.dropout and layer.training and layer.num_layers > 1):
         return stack(options, x, lengths, resets, *state, *weights)
     whole, count = StackOptions(*options), len(weights) // layer.num_layers

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from recurra.kernels import ABSENT, CompileError, reference
+from recurra.kernels import CompileError, reference
 from recurra.kernels.recording import recording
 from recurra.kernels.traced import Traced
 from recurra.ops import compiled, planned
@@ -57,11 +57,11 @@ class Operation:
     def __call__(self, options: tuple, *tensors: Any) -> Sequence[Tensor]:
         key = None
         if not is_compiling() and (mode := cpu_mode()):
-            key = self, options, mode, len(tensors), self.shape_class(options, tensors[0])
-            guarded = [ABSENT if tensor is None else tensor for tensor in tensors]
+            key = self, options, mode, self.shape_class(options, tensors[0]), *map(type, tensors)
+            present = [tensor for tensor in tensors if tensor is not None]
             for call in planned.CACHE.get(key, ()):
-                if call.guard(*guarded):
-                    return Differentiable.apply(call, *tensors) if call.training else call.run(guarded)
+                if call.guard(*present):
+                    return Differentiable.apply(call, *tensors) if call.training else call.run(present)
         return self._dispatch(key, options, tensors)
 
     def _dispatch(self, key: Hashable, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
@@ -116,6 +116,6 @@ class Operation:
         """What the inputs of one plan have in common. It only narrows the search: the plan's guard decides."""
         return getattr(x, "shape", None)
 
-    def time_axes(self, options: tuple, x: Tensor) -> dict[int, int]:
-        """Which axis of which tensors may vary within a `shape_class`."""
+    def dynamic_shapes(self, options: tuple, tensors: Tensors) -> dict[int, tuple]:
+        """By position, the shapes of the tensors that may vary within a `shape_class`."""
         return {}

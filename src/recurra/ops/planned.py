@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from recurra.kernels import ABSENT
 from recurra.ops.backends import kernels
 from recurra.ops.modes import Tensors
 
@@ -29,30 +28,32 @@ def remember(key: Hashable, call: "OnCpu") -> None:
                 del CACHE[old]
 
 
-def _guarded(*tensors: Tensor | None) -> list[Tensor]:
-    return [ABSENT if tensor is None else tensor for tensor in tensors]
+def _present(tensors: Tensors) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 class OnCpu:
     """An operation's planned forward pass and, once they are needed, its backward passes. The tensors were checked."""
 
     def __init__(self, operation: "Operation", options: tuple, tensors: Tensors, training: bool, threads: int) -> None:
-        from recurra.kernels.cpu.calls import DynamicLength, PlannedCall  # Numba may be missing.
+        from recurra.kernels.cpu.calls import PlannedCall  # Numba may be missing.
 
         self.operation, self.options, self.training, self.threads = operation, options, training, threads
         self._module, x = kernels("cpu", operation.name), tensors[0]
         self._narrow = getattr(self._module, "NARROW_INPUTS", ())
         self._dtype, self._converted = x.dtype, 0 if x.dtype == torch.float32 else operation.sequences(options)
-        self._backward: tuple[tuple[Sequence[bool], PlannedCall], ...] = ()
+        self._backward: tuple[tuple[tuple, PlannedCall], ...] = ()
 
         def write_plan(planner: Any, views: Sequence[Any]) -> list:
             outputs, tape = self._module.forward(planner, training, *operation.arguments(options, views))
-            self._outputs, self._saved_shapes = len(outputs), [view and view.shape for view in (*views, *tape)]
+            self._outputs = len(outputs)
+            self._shapes = {
+                n: view.shape for n, view in enumerate((*views, *tape, *outputs)) if view
+            }  # As in backward.
             return [*outputs, *tape]
 
-        axes = operation.time_axes(options, x)
-        length = DynamicLength(axes, (1 << x.shape[axes[0]].bit_length()) - 1) if axes else None
-        self._forward = PlannedCall(write_plan, _guarded(*tensors), threads, self._narrow, training, length)
+        shapes = operation.dynamic_shapes(options, tensors)
+        self._forward = PlannedCall(write_plan, tensors, threads, self._narrow, training, shapes)
         self.plan, self.guard = self._forward.plan, self._forward.guard
         self.run = self._run_and_convert if self._converted else self._forward.run
 
@@ -62,40 +63,41 @@ class OnCpu:
         return results
 
     def forward(self, tensors: Tensors) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        results = self.run(_guarded(*tensors))
+        results = self.run(_present(tensors))
         return results[: self._outputs], results[self._outputs :]
 
     def backward(self, tensors: Tensors, tape: Tensors, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
-        guarded = _guarded(*tensors, *tape, *gradients)
+        given = (*tensors, *tape, *gradients)
+        present, pattern = _present(given), (needed, *map(type, gradients))
         for planned_for, call in self._backward:
-            if planned_for == needed and call.guard(*guarded):
-                return call.run(guarded)
-        call = self._plan_backward(guarded, len(tensors), needed)
-        self._backward = ((needed, call), *self._backward[: MOST_ALIKE // 4])
-        return call.run(guarded)
+            if planned_for == pattern and call.guard(*present):
+                return call.run(present)
+        call = self._plan_backward(given, len(tensors), needed)
+        self._backward = ((pattern, call), *self._backward[: MOST_ALIKE // 4])
+        return call.run(present)
 
-    def _plan_backward(self, guarded: Sequence[Tensor], inputs: int, needed: Sequence[bool]) -> Any:
+    def _plan_backward(self, given: Tensors, inputs: int, needed: Sequence[bool]) -> Any:
         from recurra.kernels.cpu.calls import PlannedCall
 
-        # A module can be converted, moved or given other data between the two passes, and autograd does not notice.
-        for tensor, shape in zip(guarded, self._saved_shapes, strict=False):
-            if shape is not None and (tensor.shape != shape or not tensor.is_cpu or tensor.is_complex()):
-                found = f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}"
-                raise RuntimeError(f"a CPU tensor of shape {shape} was saved for the backward pass, but is now {found}")
-
         def write_plan(planner: Any, views: Sequence[Any]) -> list:
-            saved = len(self._saved_shapes)
+            saved = len(views) - self._outputs
             arguments = self.operation.arguments(self.options, views[:inputs])
             found = self._module.backward(planner, views[saved:], views[inputs:saved], needed, *arguments)
             return [gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True)]
 
-        return PlannedCall(write_plan, guarded, self.threads, self._narrow, pooled=True)
+        # A module can be converted, moved or given other data between the two passes, and autograd does not notice.
+        pairs = [(given[index], shape) for index, shape in self._shapes.items() if given[index] is not None]
+        if all(x.is_cpu and x.ndim == len(shape) and not x.is_complex() for x, shape in pairs):
+            call = PlannedCall(write_plan, given, self.threads, self._narrow, True, self._shapes)
+            if call.guard(*_present(given)):
+                return call
+        raise RuntimeError("a weight or an input has changed its shape or its device since the forward pass")
 
 
 def find_or_plan(operation: "Operation", options: tuple, tensors: Tensors, training: bool, threads: int) -> OnCpu:
     """For a compiled graph, which fixes `training` itself and has already run the checks."""
-    key, guarded = (operation, options, training, threads, len(tensors), tensors[0].shape), _guarded(*tensors)
-    call = next((call for call in CACHE.get(key, ()) if call.guard(*guarded)), None)
+    key, present = (operation, options, training, threads, tensors[0].shape, *map(type, tensors)), _present(tensors)
+    call = next((call for call in CACHE.get(key, ()) if call.guard(*present)), None)
     if call is None:
         remember(key, call := OnCpu(operation, options, tensors, training, threads))
     return call

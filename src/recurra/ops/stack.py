@@ -27,6 +27,7 @@ _TORCH_OPERATORS: dict[type, Any] = {
     cells.TanhRNN: torch.rnn_tanh,
     cells.ReLURNN: torch.rnn_relu,
 }
+_MOST_DYNAMIC_ELEMENTS = 1 << 17
 _HEADS, _BATCH_FIRST = map(StackOptions._fields.index, ("heads", "batch_first"))
 
 
@@ -110,25 +111,29 @@ class _Stack(Operation):
         return int(options[_BATCH_FIRST] is not None)
 
     def shape_class(self, options: tuple, x: Any) -> Hashable:
-        """Sentences differ, so in inference one plan serves all the lengths that have the same number of bits."""
-        axis = self._time_axis(options, x)
-        if axis is None:
+        """Sentences and batches differ, so one plan serves all the sizes that have the same number of bits."""
+        if not _is_small(options, x):
             return getattr(x, "shape", None)
-        shape = x.shape
-        return shape[1 - axis], shape[axis].bit_length()
+        return tuple(map(int.bit_length, x.shape))
 
-    def time_axes(self, options: tuple, x: Tensor) -> dict[int, int]:
-        axis = self._time_axis(options, x)
-        return {} if axis is None else {StackInputs._fields.index(name): axis for name in ("x", "resets")}
+    def dynamic_shapes(self, options: tuple, tensors: Tensors) -> dict[int, tuple]:
+        from recurra.kernels.cpu.runtime.views import dynamic_sizes
 
-    @staticmethod
-    def _time_axis(options: tuple, x: Any) -> int | None:
-        batch_first = options[_BATCH_FIRST]
-        if batch_first is None or options[_HEADS] > 1 or torch.is_grad_enabled() or x.ndim < 2:
-            return None
-        return 1 if batch_first and x.ndim != 2 else 0
+        stack, inputs = stack_arguments(options, tensors)
+        if not _is_small(options, inputs.x):
+            return {}
+        axes = Axes.of(stack.batch_first, inputs.x.ndim)
+        sizes = dict(zip("BT", dynamic_sizes(*axes.sequence(inputs.x).shape[:2]), strict=True))
+        leading = tuple(sizes[name] for name in axes.names)
+        state = [axes.state_shape(len(inputs.weights), leading, [width]) for width in stack.state_widths()]
+        return dict(enumerate(StackInputs((*leading, stack.input_size), (sizes["B"],), leading, state, ()).flat()))
 
 
-# Takes the fields of `StackOptions` as a tuple, then `StackInputs.flat`. Where there is a time axis, `x` and `resets`
-# must be contiguous, and `lengths` and `resets` must have been checked. Returns y, if there is one, and the state.
+def _is_small(options: tuple, x: Any) -> bool:
+    """Whether planning would be a large part of a call. The linear map of several heads is planned for exact sizes."""
+    return isinstance(x, Tensor) and options[_HEADS] == 1 and x.numel() <= _MOST_DYNAMIC_ELEMENTS
+
+
+# Takes the fields of `StackOptions` as a tuple, then `StackInputs.flat`, whose lengths and resets have been checked.
+# Returns the outputs, if there is a time axis, and the state's fields.
 stack = _Stack("stack", _check, arguments=stack_arguments)

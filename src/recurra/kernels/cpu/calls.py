@@ -1,25 +1,21 @@
 """A planned call: a plan, with the guard that says which tensors it serves and the outputs that it allocates."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recurra.kernels import ABSENT
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.launch import Launcher
 from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, Place, make_plan
-from recurra.kernels.cpu.runtime.views import Buffer, Dynamic, View, at_length, contiguous_strides, new_view
+from recurra.kernels.cpu.runtime.views import Buffer, Dynamic, Extent, Sizes, View, at, at_most, new_view, sizes_of
 from recurra.kernels.torch_internals import empty_strided, tensor_guard
 
-
-class DynamicLength(NamedTuple):
-    """The time axis of some inputs, by position, the first included. They are contiguous, of any length to `limit`."""
-
-    axes: Mapping[int, int]
-    limit: int
+Shape = tuple[Extent, ...]
 
 
 def _kernel_dtype(tensor: Tensor, narrow: bool) -> torch.dtype:
@@ -40,75 +36,108 @@ def own_buffers(planner: Planner, outputs: Sequence[View | None], taken: Collect
     return results
 
 
+def _is_dynamic(shape: Shape) -> bool:
+    return Dynamic in map(type, shape)
+
+
+class _Sized(NamedTuple):
+    """What a plan comes to at one batch size and length."""
+
+    sizes: Sizes
+    dynamic_inputs: list[tuple[int, tuple[int, ...]]]  # The position and the shape of each.
+    allocations: list[tuple[Callable[..., Tensor], tuple[int, ...], tuple[int, ...]]]
+
+
+def _sized(inputs: Sequence[View], results: Sequence[View], pooled: bool, first_shape: Sequence[int]) -> _Sized | None:
+    """For a first input of this shape, or None if that is too large for the plan."""
+    batch = steps = 1
+    for extent, size in zip(inputs[0].shape, first_shape, strict=True):
+        if size > at_most(extent):
+            return None
+        if type(extent) is Dynamic:
+            batch, steps = (size, steps) if extent.factors[1] else (batch, size)
+    sizes = sizes_of(batch, steps)
+
+    def fixed(extents: Shape) -> tuple[int, ...]:
+        return tuple([extent if type(extent) is int else at(extent, sizes) for extent in extents])
+
+    def allocator(view: View) -> Callable[..., Tensor]:
+        return memory.pooled if pooled and at(view.size, sizes) >= memory.SMALLEST_POOLED else empty_strided
+
+    dynamic = [(position, fixed(view.shape)) for position, view in enumerate(inputs) if _is_dynamic(view.shape)]
+    return _Sized(sizes, dynamic, [(allocator(view), fixed(view.shape), fixed(view.strides)) for view in results])
+
+
 class PlannedCall:
     """What `write_plan` does with views of these tensors, ready to be run on any others that pass the `guard`.
 
     Args:
         write_plan: Takes a planner and a view or None for each tensor, and returns a view or None for each result.
-        tensors: With `ABSENT` for None.
+        tensors: Some may be None. The guard and `run` take only the others.
         narrow: The positions at which the kernels take bfloat16. Other floats are converted to float32 at each call.
         pooled: Whether large results come from the pool. Those cannot be resized, nor can any that autograd tracks.
+        shapes: By position, shapes to plan for in place of the tensors' own. If some are dynamic, the first tensor
+            gives B and T, and those tensors are made contiguous at each call.
     """
 
     def __init__(
         self,
         write_plan: Callable[[Planner, Sequence[Any]], Sequence[View | None]],
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Tensor | None],
         threads: int,
         narrow: Collection[int] = (),
         pooled: bool = False,
-        length: DynamicLength | None = None,
+        shapes: Mapping[int, Shape] | None = None,
     ) -> None:
         self._conversions: list[tuple[int, torch.dtype]] = []
-        self._time_axis = length.axes[0] if length else None
-        sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
-        strides: list[list[int | None]] = [list(tensor.stride()) for tensor in tensors]
-        views: list[View | None] = []
+        present: list[Tensor] = []
+        views: list[View | None] = [None] * len(tensors)
         for index, tensor in enumerate(tensors):
-            shape, dtype = list(tensor.shape), _kernel_dtype(tensor, index in narrow)
-            converted = tensor is not ABSENT and (dtype != tensor.dtype or tensor.is_neg())
-            dynamic = length and tensor is not ABSENT and index in length.axes
-            if converted:
-                self._conversions.append((index, dtype))
-            if length and dynamic:
-                shape[length.axes[index]] = Dynamic(1, length.limit)  # type: ignore[call-overload]
-                sizes[index][length.axes[index]], strides[index] = None, [None] * tensor.ndim
-            layout = contiguous_strides(shape) if converted or dynamic else tensor.stride()
-            views.append(None if tensor is ABSENT else new_view(shape, dtype).strided(shape, layout))
-        self.guard = tensor_guard(tensors, sizes, strides)
-
-        planner = Planner(threads)
-        results = own_buffers(planner, write_plan(planner, views), [view.buffer for view in views if view])
-        self._results = [view for view in results if view]
-        bound = [*views, *self._results]
-        places = {view.buffer: Place(FIRST_TENSOR + index) for index, view in enumerate(bound) if view}
-        self.plan = make_plan(planner.calls, places, len(bound), threads)
+            if tensor is not None:
+                shape, dtype = (shapes or {}).get(index, tuple(tensor.shape)), _kernel_dtype(tensor, index in narrow)
+                view = new_view(shape, dtype)
+                if dtype != tensor.dtype or tensor.is_neg():
+                    self._conversions.append((len(present), dtype))
+                elif not _is_dynamic(shape):
+                    view = view.strided(shape, tensor.stride())
+                present.append(tensor)
+                views[index] = view
+        planner, inputs = Planner(threads), [view for view in views if view]
+        results = own_buffers(planner, write_plan(planner, views), [view.buffer for view in inputs])
+        outputs, numbers = [view for view in results if view], count()
+        places = {view.buffer: Place(FIRST_TENSOR + index) for index, view in enumerate(inputs + outputs)}
+        self.plan = make_plan(planner.calls, places, len(places), threads)
         self._launch = Launcher(self.plan)
-        self._positions = None if all(results) else [view and self._results.index(view) for view in results]
-        self._allocators = [
-            memory.pooled if pooled and view.numel() >= memory.SMALLEST_POOLED else empty_strided
-            for view in self._results
-        ]
-        self._latest = self._allocations(0)
+        self._positions = None if all(results) else [view and next(numbers) for view in results]
 
-    def _allocations(self, steps: int) -> tuple[int, list[tuple[Callable[..., Tensor], tuple, tuple]]]:
-        def fixed(extents: tuple) -> tuple[int, ...]:
-            return tuple([at_length(extent, steps) for extent in extents])
-
-        pairs = zip(self._allocators, self._results, strict=True)
-        return steps, [(allocate, fixed(view.shape), fixed(view.strides)) for allocate, view in pairs]
+        sizes = [[None if type(size) is Dynamic else size for size in view.shape] for view in inputs]
+        strides = [[None] * x.ndim if None in size else x.stride() for x, size in zip(present, sizes, strict=True)]
+        self.guard = tensor_guard(present, sizes, [list(stride) for stride in strides])
+        self._sized = lru_cache(64)(partial(_sized, inputs, outputs, pooled))
+        self._static = None if _is_dynamic(inputs[0].shape) else self._sized(inputs[0].shape)
+        if self._static is None:
+            self.guard = partial(_dynamic_guard, self.guard, self._sized)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The results, in float32."""
-        steps, allocations = self._latest
-        if self._time_axis is not None and (given := tensors[0].shape[self._time_axis]) != steps:
-            steps, allocations = self._latest = self._allocations(given)
-        if self._conversions:
-            tensors = list(tensors)
-            for index, dtype in self._conversions:
-                tensors[index] = tensors[index].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        sizes, dynamic_inputs, allocations = self._static or self._sized(tensors[0].shape)  # type: ignore[misc]
+        tensors = [*tensors]
+        for position, dtype in self._conversions:
+            tensors[position] = tensors[position].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        for position, _ in dynamic_inputs:
+            tensors[position] = tensors[position].contiguous()
         results = [allocate(shape, strides, torch.float32) for allocate, shape, strides in allocations]
-        self._launch([*tensors, *results], steps)
+        self._launch(tensors + results, sizes)
         if self._positions is None:
             return results
         return [None if position is None else results[position] for position in self._positions]
+
+
+def _dynamic_guard(guard: Callable[..., bool], sized: Callable[..., _Sized | None], *tensors: Tensor) -> bool:
+    """`guard` admits any size on a dynamic axis, so this checks that the tensors agree on them."""
+    if not guard(*tensors) or (found := sized(tensors[0].shape)) is None:
+        return False
+    for position, shape in found.dynamic_inputs:  # noqa: SIM110
+        if tensors[position].shape != shape:
+            return False
+    return True

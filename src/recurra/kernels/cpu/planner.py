@@ -77,14 +77,13 @@ class Planner:
     def zeros(self, *shape: int) -> View:
         return self.sum([], shape)
 
-    def sum(self, terms: Sequence[View], shape: Sequence[int], out: View | None = None) -> View:
+    def sum(self, terms: Sequence[View], shape: Sequence[Extent]) -> View:
         """The sum of views that each have this shape, or a further first axis to be summed over."""
-        size = math.prod(shape)
-        out = out or self.empty(*shape, constant=bool(terms) and all(term.buffer.constant for term in terms))
-        if size:
-            matrices = [self.reshape(term, (term.numel() // size, size)) for term in terms]
-            work = _COPY_WORK * (size + sum(term.numel() for term in terms))
-            self.call(sum_rows, self.threads_for(work), out.reshaped((size,)), matrices)
+        out = self.empty(*shape, constant=bool(terms) and all(term.buffer.constant for term in terms))
+        if out.numel():
+            matrices = [self.reshape(term, (term.numel() // out.numel(), out.size)) for term in terms]
+            work = _COPY_WORK * (out.numel() + sum(term.numel() for term in terms))
+            self.call(sum_rows, self.threads_for(work), out.reshaped((out.size,)), matrices)
         return out
 
     def partial_sums(self, threads: int, terms: int, *shape: int) -> View:
@@ -111,7 +110,7 @@ class Planner:
         self.copy(out, x)
         return out
 
-    def reshape(self, x: View, shape: Sequence[int]) -> View:
+    def reshape(self, x: View, shape: Sequence[Extent]) -> View:
         """As `torch.reshape`: a view if the strides allow one, and otherwise a copy."""
         return x.reshaped(shape) or self.reshape(self.contiguous(x), shape)
 

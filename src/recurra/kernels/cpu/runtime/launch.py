@@ -23,20 +23,20 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from recurra.kernels import forks
+from recurra import forks
 from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.cache import compile_function
 from recurra.kernels.cpu.runtime.frames import WORDS, frame_words
 from recurra.kernels.cpu.runtime.kernel import Kernel, call_kernel
-from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, LENGTH, Call, Plan
-from recurra.kernels.cpu.runtime.team import call_address
-from recurra.kernels.cpu.runtime.views import Dynamic, View
+from recurra.kernels.cpu.runtime.plan import BATCH, FIRST_TENSOR, Call, Plan
+from recurra.kernels.cpu.runtime.team import call_address, meet, words_at
+from recurra.kernels.cpu.runtime.views import Dynamic, Extent, Sizes, View
 from recurra.kernels.cpu.simd.host import IS_X86
 from recurra.kernels.cpu.simd.lanes import I32, I64, call
 
 # A job's words. On OpenMP the first two are functions that return the rank and the size.
-_RANK, _SIZE, _BARRIER, _START, _END, _FRAME_WORDS, _BINDINGS = range(7)
-_JOB_HEADER = struct.Struct(f"{_BINDINGS}q")
+_RANK, _SIZE, _ON_OPENMP, _START, _END, _FRAME_WORDS, _BARRIER, _BINDINGS = range(8)
+_JOB_HEADER = struct.Struct(f"{_BARRIER}q")
 # A call's words, which its frame and then its relocations follow.
 _KERNEL, _LANE, _MEMBERS, _WAITS, _WORDS, _RELOCATIONS, _FRAME = range(7)
 _FLUSH_DENORMALS = 0x8040
@@ -45,7 +45,7 @@ _FLUSH_DENORMALS = 0x8040
 def _find_openmp() -> Any:
     try:
         library = ctypes.CDLL(torch._C.__file__)  # Symbols resolve to the runtime that PyTorch is linked with.
-        functions = library.omp_get_thread_num, library.omp_get_num_threads, library.GOMP_barrier
+        functions = library.omp_get_thread_num, library.omp_get_num_threads
         library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
     except (AttributeError, OSError):
         return None
@@ -60,11 +60,6 @@ _address_of = torch._C.TensorBase.data_ptr
 def all_threads() -> int:
     """In a forked process the parent's threads are gone, and OpenMP would wait for them forever."""
     return 1 if forks.is_child else torch.get_num_threads()
-
-
-@intrinsic
-def _words_at(_: Any, address: Any) -> Any:
-    return WORDS(types.int64), lambda context, builder, _, values: builder.inttoptr(values[0], I64.as_pointer())
 
 
 @intrinsic
@@ -99,16 +94,16 @@ def _swap_float_mode(_: Any, kept: Any, added: Any) -> Any:
 
 def _run_job(job: Any) -> None:
     rank, size, barrier = job[_RANK], job[_SIZE], job[_BARRIER]
-    if barrier:  # OpenMP may grant fewer threads than were asked for.
+    if job[_ON_OPENMP]:  # It may grant fewer threads than were asked for.
         rank, size = call_address(rank), call_address(size)
     mode = _swap_float_mode(-1, _FLUSH_DENORMALS)
     frame, address = _stack_words(job[_FRAME_WORDS]), job[_START]
     while address < job[_END]:
-        words = _words_at(address)
+        words = words_at(address)
         relocations = _FRAME + words[_WORDS]
         end = relocations + 3 * words[_RELOCATIONS]
-        if words[_WAITS] and barrier:
-            call_address(barrier)
+        if words[_WAITS] and job[_ON_OPENMP]:
+            meet(barrier, size)
         member, members = rank - min(words[_LANE], size - 1), min(size, words[_MEMBERS])
         if 0 <= member < members:
             for index in range(words[_WORDS]):
@@ -133,16 +128,21 @@ def _is_parallel(call: Call) -> bool:
 
 def _encode(plan: Plan, call: Call, previous: Call) -> list[int]:
     frame, relocations = frame_words(call.kernel.kinds, call.arguments), []
-    for index, word in enumerate(frame):
+
+    def constant_part(index: int, extent: Extent) -> int:
+        if type(extent) is not Dynamic:
+            return extent
+        for binding, factor in enumerate(extent.factors[1:], BATCH):
+            relocations.extend((index, binding, factor) if factor else ())
+        return extent.factors[0]
+
+    for index, word in [(index, word) for index, word in enumerate(frame) if type(word) is not int]:
         if type(word) is View:
             binding, offset = plan.places[word.buffer]
-            frame[index] = offset + word.offset * word.dtype.itemsize
+            frame[index] = offset + constant_part(index, word.offset * word.dtype.itemsize)
             relocations += index, binding, 1
-        elif type(word) is Dynamic:
-            frame[index] = 0
-            relocations += index, LENGTH, word.factor
-        elif type(word) is Kernel:
-            frame[index] = word.address
+        else:
+            frame[index] = word.address if type(word) is Kernel else constant_part(index, word)
     waits = call.stage != previous.stage and (_is_parallel(call) or _is_parallel(previous))
     header = call.kernel.address, call.lane or 0, call.threads, waits, len(frame), len(relocations) // 3
     return [*header, *frame, *relocations]
@@ -158,10 +158,10 @@ class Launcher:
             self._starts.append(8 * len(self._words))
         self._frame_words = max((self._words[start // 8 + _WORDS] for start in self._starts[:-1]), default=0)
         self._threads = plan.threads if any(map(_is_parallel, plan.calls)) else 1
-        self._pack = struct.Struct(f"{FIRST_TENSOR + plan.tensors}q").pack
+        self._pack = struct.Struct(f"{1 + FIRST_TENSOR + plan.tensors}q").pack
         self._scratch_bytes, (self._function, self._run) = plan.scratch_bytes, _runner()
         self._solo_header = self._header((0, 1, 0), 0, len(plan.calls))
-        self._team_header = openmp and self._header(openmp[1], 0, len(plan.calls))
+        self._team_header = openmp and self._header((*openmp[1], True), 0, len(plan.calls))
 
     def _header(self, team: Sequence[int], first_call: int, end_call: int) -> bytes:
         base = self._words.buffer_info()[0]
@@ -169,14 +169,13 @@ class Launcher:
             *team, base + self._starts[first_call], base + self._starts[end_call], self._frame_words
         )
 
-    def __call__(self, tensors: Sequence[Tensor], length: int = 0) -> None:
+    def __call__(self, tensors: Sequence[Tensor], sizes: Sizes = (1, 0, 0, 0)) -> None:
         """Run on `tensors`, whose addresses are read now. The caller has checked that they are as the plan expects."""
-        if self._scratch_bytes <= memory.THREAD_SCRATCH_BYTES:
-            scratch_address = memory.thread_scratch.address
-        else:
+        workspace = address = memory.thread_workspace.address
+        if self._scratch_bytes > memory.THREAD_SCRATCH_BYTES:
             scratch = memory.pooled((self._scratch_bytes // 4,), (1,))
-            scratch_address = scratch.data_ptr()
-        bindings = self._pack(scratch_address, length, *map(_address_of, tensors))
+            address = scratch.data_ptr()
+        bindings = self._pack(workspace - memory.BARRIER_BYTES, address, *sizes[1:], *map(_address_of, tensors))
         # Even for a small job the team has every thread: OpenMP ends those left out, and must then start them again.
         threads = 1 if self._threads == 1 else min(self._threads, all_threads())
         if threads == 1:

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.kernels.cpu.runtime.team import BARRIER_BYTES, clear_barrier
+
 SMALLEST_POOLED = 1 << 15  # Elements; the system's allocator reuses blocks below this.
 THREAD_SCRATCH_BYTES = 4 << 20
 _IDLE_LIMIT = 1 << 30  # Bytes
@@ -28,15 +30,19 @@ def _aligned_block(size: int) -> np.ndarray:
     return block[start : start + size]
 
 
-class _ThreadScratch(threading.local):
-    """The scratch memory of small plans. Each Python thread has its own, and pays only for the pages it touches."""
+class _ThreadWorkspace(threading.local):
+    """A barrier, and after it the scratch memory of small plans.
+
+    Each Python thread has its own, and pays only for the pages that it touches.
+    """
 
     def __init__(self) -> None:
-        self.block = _aligned_block(THREAD_SCRATCH_BYTES)
-        self.address = self.block.ctypes.data
+        self.block = _aligned_block(BARRIER_BYTES + THREAD_SCRATCH_BYTES)
+        clear_barrier(self.block[:BARRIER_BYTES].view(np.int64))
+        self.address = self.block.ctypes.data + BARRIER_BYTES
 
 
-thread_scratch = _ThreadScratch()
+thread_workspace = _ThreadWorkspace()
 
 
 def idle_bytes() -> int:

@@ -8,7 +8,7 @@ from recurra.kernels.cpu.runtime.kernel import Kernel
 from recurra.kernels.cpu.runtime.views import Buffer, View
 
 # Each launch binds these numbers, in this order. The addresses of the caller's tensors follow them.
-SCRATCH, LENGTH, FIRST_TENSOR = range(3)
+SCRATCH, BATCH, STEPS, TOKENS, FIRST_TENSOR = range(5)
 _CACHE_LINE = 64
 
 

@@ -1,40 +1,71 @@
 """Buffers and strided views of them, which stand for tensors while a call is planned. They have no addresses."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+Sizes = tuple[int, int, int, int]  # 1, B, T and B·T.
 
-@dataclass(frozen=True)
+
+def sizes_of(batch: int, steps: int) -> Sizes:
+    return 1, batch, steps, batch * steps
+
+
+@dataclass(slots=True)
 class Dynamic:
-    """A size or stride that is `factor` times the length T, where T is at most `limit` and is bound at each launch."""
+    """A size, stride or offset that depends on the batch size B and the length T, which each launch binds.
 
-    factor: int
-    limit: int
+    It has no order and cannot be divided, so a plan cannot come to depend on it by accident.
 
-    def __mul__(self, other: int) -> "Dynamic":
-        return Dynamic(self.factor * other, self.limit)
+    Attributes:
+        factors: What it has of 1, of B, of T and of B·T.
+        limits: The most that those can be.
+    """
 
-    __rmul__ = __mul__
+    factors: tuple[int, ...]
+    limits: Sizes
+
+    def __add__(self, other: "Extent") -> "Dynamic":
+        factors = other.factors if type(other) is Dynamic else (other, 0, 0, 0)
+        return Dynamic(tuple(map(operator.add, self.factors, factors)), self.limits)
+
+    def __mul__(self, other: "Extent") -> "Extent":
+        one, batch, steps, tokens = self.factors
+        if type(other) is not Dynamic:
+            return other and Dynamic((one * other, batch * other, steps * other, tokens * other), self.limits)
+        other_one, other_batch, other_steps, other_tokens = other.factors
+        assert not (tokens or other_tokens or (batch and other_batch) or (steps and other_steps))
+        cross = batch * other_steps + steps * other_batch
+        factors = one * other_one, one * other_batch + batch * other_one, one * other_steps + steps * other_one, cross
+        return Dynamic(factors, self.limits)
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 Extent = Any  # An int, or a Dynamic.
 
 
-def at_length(extent: Extent, steps: int) -> int:
-    return extent.factor * steps if type(extent) is Dynamic else extent
+def dynamic_sizes(batch: int, steps: int) -> tuple[Extent, Extent]:
+    """B and T for a plan that serves all the sizes with as many bits as these. Only 1 has one bit."""
+    limits = sizes_of((1 << batch.bit_length()) - 1, (1 << steps.bit_length()) - 1)
+    return (1 if batch == 1 else Dynamic((0, 1, 0, 0), limits)), (1 if steps == 1 else Dynamic((0, 0, 1, 0), limits))
 
 
-def typical(extent: Extent) -> int:
-    """What to base a plan's choices on. A plan serves the lengths from half its limit up."""
-    return extent.factor * (3 * extent.limit + 1) // 4 if type(extent) is Dynamic else extent
+def at(extent: Extent, sizes: Sizes) -> int:
+    return sum(map(operator.mul, extent.factors, sizes)) if type(extent) is Dynamic else extent
 
 
 def at_most(extent: Extent) -> int:
-    return extent.factor * extent.limit if type(extent) is Dynamic else extent
+    return at(extent, extent.limits) if type(extent) is Dynamic else extent
+
+
+def typical(size: Extent) -> int:
+    """What to base a plan's choices on, for B or T: the middle of the sizes that it serves."""
+    return (3 * at_most(size) + 1) // 4 if type(size) is Dynamic else size
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +97,7 @@ class View:
     """Part of a buffer, with the few methods of a tensor that planning needs. Offsets and strides count elements."""
 
     buffer: Buffer
-    offset: int
+    offset: Extent
     shape: tuple[Extent, ...]
     strides: tuple[Extent, ...]
 
@@ -82,7 +113,12 @@ class View:
     def mT(self) -> "View":
         return self.transpose(-2, -1)
 
+    @property
+    def size(self) -> Extent:
+        return math.prod(self.shape)
+
     def numel(self) -> int:
+        """The most elements that it can have."""
         return at_most(math.prod(self.shape))
 
     def permute(self, *axes: int) -> "View":
@@ -94,7 +130,7 @@ class View:
         axes[first], axes[second] = axes[second], axes[first]
         return self.permute(*axes)
 
-    def strided(self, shape: Sequence[Extent], strides: Sequence[Extent], shift: int = 0) -> "View":
+    def strided(self, shape: Sequence[Extent], strides: Sequence[Extent], shift: Extent = 0) -> "View":
         """Another view of the same buffer, starting `shift` elements further on."""
         return View(self.buffer, self.offset + shift, tuple(shape), tuple(strides))
 
@@ -122,9 +158,9 @@ class View:
             strides.append(stride)
         return self.strided((*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]), shift)
 
-    def reshaped(self, shape: Sequence[int]) -> "View | None":
+    def reshaped(self, shape: Sequence[Extent]) -> "View | None":
         """The same elements in another shape, or None if the strides do not allow it."""
-        if not self.numel():
+        if self.strides == contiguous_strides(self.shape) or not self.numel():
             return self.strided(shape, contiguous_strides(shape))
         runs, strides = _runs(self), []
         left, stride = 1, 1
@@ -139,6 +175,8 @@ class View:
 
     def fills_buffer(self) -> bool:
         """Whether it has each element of its buffer exactly once, so that a tensor of its layout can be the buffer."""
+        if self.strides == contiguous_strides(self.shape):
+            return self.offset == 0 and self.numel() == self.buffer.size
         axes = sorted((at_most(stride), at_most(size)) for size, stride in zip(self.shape, self.strides, strict=True))
         expected = 1
         for stride, size in axes:

@@ -22,7 +22,7 @@ from recurra.kernels.cpu.runtime.frames import (
 from recurra.kernels.cpu.runtime.kernel import kernel
 from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import RANK, Team, partial_sum, share
-from recurra.kernels.cpu.runtime.views import View
+from recurra.kernels.cpu.runtime.views import View, at_most
 from recurra.kernels.cpu.scan import layout
 from recurra.kernels.cpu.scan.layout import LENGTH, ROW, Record, part_of
 from recurra.kernels.cpu.simd.vectors import Array, add, add_rows, copy, fill, inlined, load, store, vectors, where
@@ -81,6 +81,8 @@ def _backward(
     for task in share(team, slices * heads):
         index, head = divmod(task, heads)
         first_row, row_count = layout.take_rows(all_rows[rank], order, lengths, x, slices, index)
+        if row_count == 0:
+            continue
         rows, records = all_rows[rank, :, :row_count], tape[head, first_row * (steps + 1) :]
         d_inputs, d_outputs = (
             dx[:, :, part_of(head, x.shape[2] // heads)],
@@ -162,8 +164,8 @@ def plan_backward(
     d_start: Sequence[View],
 ) -> ScanInputs[View | None]:
     """Plan the pass from the `gradients` of the outputs and final state to `dx` and `d_start`. Return all gradients."""
-    (cell, heads, reverse, clip), (batch, steps, input_size) = options, inputs.x.shape
-    at, tokens = layout.record_of(options, inputs), batch * steps
+    (cell, heads, reverse, clip), (batch, steps, input_size) = options, map(at_most, inputs.x.shape)
+    at, tokens = layout.record_of(options, inputs), layout.tokens(inputs)
     slices = layout.count_slices(planner, options, inputs)  # As in the forward pass, which laid out the tape.
     threads, rows = planner.threads_for(2 * layout.work(options, inputs), slices * heads), -(-batch // slices)
     block, blocks = min(max(_BLOCK, rows), rows * steps), slices * heads * math.ceil(steps / max(1, _BLOCK // rows))
@@ -177,7 +179,7 @@ def plan_backward(
         sums(inputs.recurrent_weight, needed.recurrent_weight),
         sums(inputs.projection, needed.projection),
         planner.partial_sums(threads, blocks, heads, at.state),
-        units and planner.partial_sums(threads, tokens * heads, *units.shape),
+        units and planner.partial_sums(threads, batch * steps * heads, *units.shape),
     )
     planner.call(
         _backward,

@@ -90,6 +90,8 @@ def _forward(
     for task in range(1) if together else share(team, slices * heads):
         index, head = divmod(task, heads)
         first_row, row_count = layout.take_rows(all_rows[team[RANK]], order, lengths, x, slices, index)
+        if row_count == 0:
+            continue
         rows = all_rows[team[RANK], :, :row_count]
         inputs, outputs = x[:, :, part_of(head, x.shape[2] // heads)], y[:, :, part_of(head, y.shape[2] // heads)]
         bias = input_bias[part_of(head, at.inputs_end)]
@@ -159,7 +161,9 @@ def works_together(planner: Planner, training: bool, options: ScanOptions, input
     work, fed_back = layout.work(options, inputs), layout.recurrent_size(layout.record_of(options, inputs))
     threads = planner.threads_for(work)
     possible = threads > 1 and options.heads == 1 and not training and inputs.input_weight and launch.openmp
-    return bool(possible) and inputs.x.shape[0] < 4 * threads and fed_back > _SHARED_WEIGHTS and work > _TEAMWORK
+    return (
+        bool(possible) and at_most(inputs.x.shape[0]) < 4 * threads and fed_back > _SHARED_WEIGHTS and work > _TEAMWORK
+    )
 
 
 def plan_forward(
@@ -176,7 +180,7 @@ def plan_forward(
     together = works_together(planner, training, options, inputs)
     slices = 1 if together else layout.count_slices(planner, options, inputs)
     threads = planner.threads if together else planner.threads_for(layout.work(options, inputs), slices * heads)
-    rows = -(-batch // slices)
+    rows = -(-at_most(batch) // slices)
     block = min(max(_BLOCK, rows), rows * at_most(steps))
     input_bias = inputs.input_bias
     if cell.summed and inputs.recurrent_bias:

@@ -60,7 +60,7 @@ def recurrent_size(at: Record) -> int:
 
 
 def tokens(inputs: ScanInputs[View]) -> int:
-    return inputs.x.shape[0] * typical(inputs.x.shape[1])
+    return typical(inputs.x.shape[0]) * typical(inputs.x.shape[1])
 
 
 def work(options: ScanOptions, inputs: ScanInputs[View]) -> int:
@@ -95,7 +95,7 @@ def count_slices(planner: Planner, options: ScanOptions, inputs: ScanInputs[View
     batch, threads = inputs.x.shape[0], planner.threads_for(work(options, inputs))
     multiple = threads // math.gcd(options.heads, threads)
     most_rows = 24 if recurrent_size(record_of(options, inputs)) <= CACHED_WEIGHTS else 96
-    return min(batch, multiple * math.ceil(batch / (most_rows * multiple)))
+    return min(at_most(batch), multiple * math.ceil(typical(batch) / (most_rows * multiple)))
 
 
 @kernel
