@@ -52,7 +52,7 @@ class ScanInputs(NamedTuple, Generic[T]):
     def from_flat(values: Sequence[Any]) -> "ScanInputs":
         return ScanInputs._make((*values[:_SCAN_STATE], tuple(values[_SCAN_STATE:])))
 
-    def flat(self) -> tuple[T | None, ...]:
+    def flat(self) -> tuple[Any, ...]:
         return (*self[:_SCAN_STATE], *self.state)
 
 
@@ -201,3 +201,10 @@ class Axes(NamedTuple):
         if field is not None and self.time is None:
             field = field[None]
         return field[:, None] if field is not None and self.batch is None else field
+
+
+def split_heads(library: Any, q: Any, k: Any, v: Any, gates: Any) -> list[Any]:
+    """mLSTM's q, k, v, i and f, from (B, T, width) with the heads side by side. `library` offers `reshape`."""
+    heads = gates.shape[2] // 2
+    vectors = [library.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)) for x in (q, k, v)]
+    return [*vectors, gates[:, :, :heads], gates[:, :, heads:]]

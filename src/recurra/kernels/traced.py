@@ -114,7 +114,7 @@ class TracedMap(Traced):
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
 
 
-_trace_built_in = cache(TracedCell)
+_trace_built_in: Callable[[Any], TracedCell] = cache(TracedCell)
 
 
 def trace_cell(cell: type[Cell]) -> TracedCell:

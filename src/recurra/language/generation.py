@@ -100,7 +100,8 @@ def prefilled(model: LanguageModel, prompts: list[list[int]], state: Sequence[Te
         tensors = iter(state)
         stepper.state = map_state(lambda _: next(tensors), stepper.state)
     for start in range(0, ids.shape[1], span):
-        stepper.prefill(ids[:, start : start + span], lengths=(lengths - start).clamp(0, span))
+        ragged = min(map(len, prompts)) < min(start + span, ids.shape[1])
+        stepper.prefill(ids[:, start : start + span], (lengths - start).clamp(0, span) if ragged else None)
     return stepper
 
 

@@ -10,6 +10,7 @@ from torch.types import Device
 
 from recurra.equations import cells
 from recurra.equations.cells import XLSTMState
+from recurra.kernels.reference.sequences import state_dtype
 from recurra.kernels.traced import TracedCell, trace_cell
 from recurra.nn.stack import one_state
 from recurra.ops.checks import as_tensor, check_shape, check_sizes, state_fields
@@ -112,6 +113,13 @@ class XLSTMCell(RowWeights, nn.Module):
         bound = 1 / math.sqrt(self.hidden_size)
         for weight in self.parameters():
             nn.init.uniform_(weight, -bound, bound)
+
+    def initial_state(self, batch_size: int) -> XLSTMState:
+        """The state that a call without one starts from."""
+        weight = next(self.parameters())
+        return XLSTMState(
+            *(weight.new_zeros(batch_size, self.hidden_size, dtype=state_dtype(weight)) for _ in range(4))
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.config.items())

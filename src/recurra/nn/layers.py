@@ -10,6 +10,7 @@ from torch.types import Device
 
 from recurra.equations import Cell, cells
 from recurra.kernels.arguments import StackOptions
+from recurra.kernels.reference.sequences import state_dtype
 from recurra.kernels.traced import trace_cell
 from recurra.nn.parts import forget_bias
 from recurra.nn.stack import Stack, scan_layers
@@ -79,6 +80,13 @@ class Recurrent(Stack):
                 nn.init.uniform_(weight, -bound, bound)
             for weight, value in zip(weights[shared:], units.values(), strict=True):
                 nn.init.constant_(weight, value)
+
+    def initial_state(self, batch_size: int) -> Any:
+        """The state that a call without one starts from."""
+        weight, widths = next(self.parameters()), StackOptions(*self._stack_options()).state_widths()
+        shapes = [(len(self._weight_names), batch_size, width) for width in widths]
+        pairs = zip(shapes, self._traced.initial, strict=True)
+        return self.State(*(weight.new_full(shape, value, dtype=state_dtype(weight)) for shape, value in pairs))
 
     def flatten_parameters(self) -> None:
         """Does nothing: programs written for torch.nn call it."""

@@ -10,10 +10,10 @@ from recurra import ops
 from recurra.equations import gating
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
-from recurra.nn.mlstm import run_heads
 from recurra.nn.parts import BlockLinear, CausalConv, GateMap, Norm, NormalLinear, for_gate, is_plain
 from recurra.ops.checks import describe
 from recurra.ops.layers import pointwise, query_key_value
+from recurra.ops.recurrences import mlstm_heads
 
 
 class ConvolvedState(NamedTuple):
@@ -61,7 +61,7 @@ class mLSTMMixer(nn.Module):
         else:
             convolved, history = self.conv(u, history, lengths, resets)
         q, k, v, gates = self._project(convolved, u)
-        h, memory = run_heads(q, k, v, gates, memory, self.forget_gate, lengths, resets)
+        h, memory = mlstm_heads(q, k, v, gates, memory, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.up_gate(x, lengths), self.head_norm(h), convolved, self.skip)
         return self.down(y, lengths), ConvolvedState(memory, history)
 
@@ -92,7 +92,7 @@ class LargeMixer(nn.Module):
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
         gates = gates if self._capped is None else pointwise(self._capped, gates)
-        h, state = run_heads(q, k, v, gates, state, self.forget_gate, lengths, resets)
+        h, state = mlstm_heads(q, k, v, gates, state, self.forget_gate, lengths, resets)
         return self.down(pointwise(self._gated, self.output_gate(x, lengths), self.head_norm(h)), lengths), state
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from recurra import ops
 from recurra.equations import gating
 from recurra.kernels.arguments import Axes
 from recurra.kernels.reference.sequences import reverse, reverse_resets
@@ -16,7 +15,7 @@ from recurra.nn.parts import GateMap, Linear
 from recurra.nn.stack import Stack, layer_by_layer
 from recurra.ops.checks import check_choice, check_dtype, check_heads, check_shape, check_sizes, check_state
 from recurra.ops.layers import pointwise
-from recurra.ops.recurrences import FORGET_GATES
+from recurra.ops.recurrences import FORGET_GATES, mlstm_heads
 from recurra.ops.stack import run_directions
 
 
@@ -26,24 +25,6 @@ class mLSTMLayerState(NamedTuple):
     c: Tensor
     n: Tensor
     m: Tensor
-
-
-def run_heads(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Tensor,
-    state: Sequence[Tensor] | None,
-    forget_gate: str,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-) -> tuple[Tensor, ops.mLSTMState]:
-    """`ops.mlstm` with the heads side by side in the last axis. `gates` holds the input, then the forget gates."""
-    i, f = gates.chunk(2, -1)
-    batch, steps, heads = i.shape
-    q, k, v = [x.view(batch, steps, heads, x.shape[2] // heads) for x in (q, k, v)]
-    h, final = ops.mlstm(q, k, v, i, f, state, forget_gate=forget_gate, lengths=lengths, resets=resets)
-    return h.flatten(2), final
 
 
 class _Direction(nn.Module):
@@ -61,7 +42,7 @@ class _Direction(nn.Module):
     ) -> Sequence[Tensor]:
         check_dtype(x, self.q.weight)
         q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
-        h, final = run_heads(q, k, v, gates, state or None, self.forget_gate, lengths, resets)
+        h, final = mlstm_heads(q, k, v, gates, state or None, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.output_gate(x, lengths), h)
         return y if self.projection is None else self.projection(y, lengths), *final
 

@@ -33,7 +33,7 @@ def call_layer(
             check_lengths(lengths, axes.sequence(input)),
             check_resets(resets, input.shape[:-1], input.device),
         )
-    results = run(layer, input, state, lengths, resets)  # type: ignore[arg-type]
+    results = run(layer, input, state, lengths, resets)
     if not layer.batch_first and not torch.compiler.is_compiling():
         setattr(results[0], TIME_FIRST, True)
     return results

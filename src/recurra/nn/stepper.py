@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recurra.nn.classic.drop_in import DropIn
-from recurra.nn.language_model import refuse_bidirectional
 from recurra.nn.snapshots import Snapshot, copy_for_inference, declared_example, plain_inference, shared_snapshot
 from recurra.nn.state import map_state, row_index, state_tensors
-from recurra.nn.streaming import declares_its_call, recurrent_parts
+from recurra.nn.streaming import declares_its_call
 from recurra.ops.checks import Lengths, check_sizes, describe
 from recurra.ops.replay import in_place
 
@@ -31,13 +29,7 @@ class Stepper:
 
     def __init__(self, module: nn.Module, batch_size: int = 1, *, share_weights: bool = False) -> None:
         check_sizes(batch_size=batch_size)
-        refuse_bidirectional(module, "a Stepper")
-        for part in module.modules():
-            if isinstance(part, (nn.RNNBase, nn.RNNCellBase)) and not isinstance(part, DropIn):
-                raise TypeError(f"convert torch.nn's {type(part).__name__} with recurra.from_torch first")
         self._declared = declares_its_call(module)
-        if not (self._declared or recurrent_parts(module)):
-            raise TypeError(f"a Stepper needs a cell, layer, network or language model, got {describe(module)}")
         self.module, self.batch_size, self._share_weights = module, batch_size, share_weights
         self._snapshot: Any = None  # For a user's own module, made when the first input shows its shape.
         self._assigned: Any = None
@@ -69,7 +61,7 @@ class Stepper:
         with torch.inference_mode(False):
             self._input, self._fields = buffer(snapshot.example), [*map(buffer, state_tensors(snapshot.initial))]
         self._snapshot, self._copy, self._recorded, self._assigned = snapshot, snapshot.stream.module, recorded, None
-        self._batch_axes: Sequence[int | None] | None = None
+        self._batch_axes: Sequence[int] | None = None
         self._call = in_place(snapshot.advance, self._input, self._fields, snapshot.repeats)
         self.state = state
 
@@ -93,13 +85,13 @@ class Stepper:
             self._renew()
             return self(x)
         if recorded is not None and recorded.takes(x):
-            return recorded(x, self._fields)
+            return recorded.step(x, self._fields)
         buffer = self._input
         if not isinstance(x, Tensor) or x.shape != buffer.shape or x.is_floating_point() != buffer.is_floating_point():
             kind = "a floating-point" if buffer.is_floating_point() else "an integer"
             raise ValueError(f"a step takes {kind} tensor of shape {tuple(buffer.shape)}, got {describe(x)}")
         buffer.copy_(x.detach())
-        return self._call() if recorded is None else recorded(buffer, self._fields)
+        return self._call() if recorded is None else recorded.step(buffer, self._fields)
 
     def _renew(self) -> None:
         """Shared weights have been converted or moved, or a cell has changed."""
@@ -128,6 +120,9 @@ class Stepper:
             raise ValueError("only a layer, a network or a language model takes lengths")
         if stream.time_axis is None:
             return torch.stack([self(step) for step in x.unbind(1)], 1)
+        quick = self._recorded and lengths is None and 0 < x.shape[stream.time_axis] <= self._recorded.steps_per_call
+        if quick and stream.output_time_axis is not None:
+            return torch.stack([self(step) for step in x.unbind(stream.time_axis)], stream.output_time_axis)
         x = x.to(example) if example.is_floating_point() else x.to(example.device)
         y, self.state = stream.call(x, self._snapshot.state_from(self._fields), lengths)
         return y
@@ -170,8 +165,6 @@ class Stepper:
         if self._batch_axes is None:
             with plain_inference(self._input):
                 self._batch_axes = self._snapshot.stream.batch_axes(self._snapshot.example)
-        if None in self._batch_axes:
-            raise ValueError("single rows cannot be reset, since a tensor of the state has no batch axis")
         index = index.to(self._input.device)
         for field, initial, axis in zip(
             self._fields, state_tensors(self._snapshot.initial), self._batch_axes, strict=True

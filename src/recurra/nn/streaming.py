@@ -5,7 +5,7 @@ so its calling convention is found by trial: one is accepted only if stepping th
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -165,14 +165,13 @@ class Stream:
         with _tapped(self.module, _without_a_step):
             return self.call(x, None)[1]
 
-    def batch_axes(self, x: Tensor) -> Sequence[int | None]:
-        """For each of the state's tensors, the axis that runs over rows, if exactly one does."""
-        one, two = (state_tensors(self.initial_state(x[:1].expand(rows, *x.shape[1:]))) for rows in (2, 3))
-        axes = [
-            [axis for axis in range(a.ndim) if (a.shape[axis], b.shape[axis]) == (2, 3)]
-            for a, b in zip(one, two, strict=True)
-        ]
-        return [found[0] if len(found) == 1 else None for found in axes]
+    def batch_axes(self, x: Tensor) -> list[int]:
+        """For each of the state's tensors, the axis that runs over rows. `x` is one step's input."""
+        states = [state_tensors(self.initial_state(x[:1].expand(rows, *x.shape[1:]))) for rows in (2, 3)]
+        sizes = [list(zip(small.shape, large.shape, strict=True)) for small, large in zip(*states, strict=True)]
+        if any(pairs.count((2, 3)) != 1 for pairs in sizes):
+            raise ValueError("a tensor of this module's state has no axis that runs over the rows of the batch")
+        return [pairs.index((2, 3)) for pairs in sizes]
 
 
 def _trial_input(module: nn.Module, example: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class xLSTM(nn.Module):
         """Map `x` (B, T, dim) to outputs of that shape and a tuple of the blocks' states. See `recurra.Recurrent`."""
         check_shape("the input", x, ("B", "T", self.input_size))
         if not any(weight.dtype == x.dtype for weight in self.parameters()):  # Norms may be kept wider than the rest.
-            check_dtype(x, self.blocks[0].norm.weight)  # type: ignore[arg-type, union-attr]
+            check_dtype(x, next(self.parameters()))
         lengths, resets = check_lengths(lengths, x), check_resets(resets, x.shape[:2], x.device)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == len(self.blocks)):
             raise TypeError(f"the state must be None or a tuple of {len(self.blocks)} states, got {describe(state)}")

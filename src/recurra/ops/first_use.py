@@ -111,9 +111,13 @@ def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[A
     tensors = [call.tensors[index] and normal(index) for index in range(end)]
     if call.operation == "mlstm":  # Forget slowly, so that the chunks depend on each other.
         tensors[4] = tensors[4] * 0.02 - 0.02 if options[0] else tensors[4] + 4
-    elif (units := ScanInputs(*tensors).unit_params) is not None:  # A cell may be defined only near their start.
+    elif (
+        units := ScanInputs.from_flat(tensors).unit_params
+    ) is not None:  # A cell may be defined only near their start.
         initial = torch.tensor(list(options[0].cell.unit_params.values()))[:, None]
-        tensors = list(ScanInputs(*tensors)._replace(unit_params=(initial + 0.1 * units.abs()).to(units.dtype))[:end])
+        tensors = list(
+            ScanInputs.from_flat(tensors)._replace(unit_params=(initial + 0.1 * units.abs()).to(units.dtype))[:end]
+        )
 
     # Likewise for its state, so that is one which it has reached by itself.
     from_nothing = _arguments(call, options, [*tensors, None, None])

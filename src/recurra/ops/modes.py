@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch import get_num_threads, is_autocast_enabled, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from recurra.kernels.recording import recording
 from recurra.kernels.reference.sequences import is_exporting
@@ -22,7 +24,7 @@ def is_transformed() -> bool:
 
 def is_traced() -> bool:
     """Whether a tracer, an exporter or a dispatch mode wants to see PyTorch's own operators."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return is_exporting()
     return _is_tracing() or (_len_torch_dispatch_stack() > 0 and recording.current is None)
 
@@ -33,6 +35,8 @@ def needs_plain_pytorch() -> bool:
 
 def cpu_mode() -> tuple[int, bool, bool] | None:
     """The settings that a CPU plan is made for, or None if this call may not use one."""
-    if _len_torch_dispatch_stack() or _is_tracing() or is_transformed() or requested_backend() not in (None, "cpu"):
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
         return None
-    return torch.get_num_threads(), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    if requested_backend() not in (None, "cpu"):
+        return None
+    return get_num_threads(), is_grad_enabled(), _is_any_autocast_enabled() and is_autocast_enabled("cpu")

@@ -18,7 +18,7 @@ from recurra.kernels.recording import recording
 from recurra.kernels.traced import Traced
 from recurra.ops import compiled, planned
 from recurra.ops.autograd import Differentiable, OnGpu
-from recurra.ops.backends import backend_for, give_up, kernels
+from recurra.ops.backends import backend_for, give_up, kernels, use_backend
 from recurra.ops.checks import check_devices
 from recurra.ops.gpu_route import gpu_route
 from recurra.ops.modes import PLAIN, Tensors, cpu_mode, needs_plain_pytorch
@@ -56,7 +56,7 @@ class Operation:
 
     def __call__(self, options: tuple, *tensors: Any) -> Sequence[Tensor]:
         key = None
-        if not is_compiling() and (mode := cpu_mode()):
+        if mode := cpu_mode():
             key = self, options, mode, self.shape_class(options, tensors[0]), *map(type, tensors)
             present = [tensor for tensor in tensors if tensor is not None]
             for call in planned.CACHE.get(key, ()):
@@ -119,3 +119,14 @@ class Operation:
     def dynamic_shapes(self, options: tuple, tensors: Tensors) -> dict[int, tuple]:
         """By position, the shapes of the tensors that may vary within a `shape_class`."""
         return {}
+
+
+class Composite(Operation):
+    """Several operations that the CPU plans as one. Its `reference` calls them, and every other backend runs that."""
+
+    def choose_backend(self, options: tuple, tensors: Tensors, training: bool) -> str:
+        return "reference" if is_compiling() else super().choose_backend(options, tensors, training)
+
+    def twice_differentiable(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
+        with use_backend("reference"):
+            return self.reference(options, tensors)

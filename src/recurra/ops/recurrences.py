@@ -3,26 +3,29 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from recurra.equations import cells
-from recurra.kernels.arguments import ScanInputs, ScanOptions, scan_arguments, state_widths
+from recurra.kernels.arguments import ScanInputs, ScanOptions, scan_arguments, split_heads, state_widths
 from recurra.kernels.traced import trace_cell
 from recurra.ops.checks import (
     Lengths,
     check_choice,
     check_clip,
     check_lengths,
+    check_padding,
     check_resets,
     check_shape,
     check_state,
     state_fields,
 )
-from recurra.ops.operation import Operation
+from recurra.ops.modes import Tensors
+from recurra.ops.operation import Composite, Operation
 
 FORGET_GATES = tuple(cells.SLSTM)
 _QUERY_AXES = ("B", "T", "H", "Dk")
-SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}  # type: ignore[arg-type]
+SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}
 
 
 class sLSTMState(NamedTuple):
@@ -150,4 +153,43 @@ def mlstm(
         check_shape("q", q, _QUERY_AXES)
         lengths, resets = check_lengths(lengths, q), check_resets(resets, q.shape[:2], q.device)
     h, c, n, m = _mlstm((exp_forget,), q, k, v, i, f, lengths, resets, *state_fields(state, mLSTMState._fields))
+    return h, mLSTMState(c, n, m)
+
+
+def _check_mlstm_heads(exp_forget: bool, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, *rest: Any) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v), ("the gates", gates)):
+        check_shape(name, x, ("B", "T", "width"))
+    heads, odd = divmod(gates.shape[2], 2)
+    if odd or not heads or q.shape[2] % heads or k.shape[2] % heads or v.shape[2] % heads:
+        sizes = f"{q.shape[2]}, {k.shape[2]}, {v.shape[2]} and {gates.shape[2]}"
+        raise ValueError(f"the sizes of q, k, v and the gates do not divide into heads: {sizes}")
+    check_padding(q.shape[:2], *rest[:2])
+    _check_mlstm(exp_forget, *split_heads(torch, q, k, v, gates), *rest)
+
+
+class _MLSTMHeads(Composite):
+    def reference(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
+        h, *final = _mlstm(options, *split_heads(torch, *tensors[:4]), *tensors[4:])
+        return h.flatten(2), *final
+
+
+_mlstm_heads = _MLSTMHeads("mlstm_heads", _check_mlstm_heads, constant_outputs=[3])
+
+
+def mlstm_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    state: Sequence[Tensor] | None,
+    forget_gate: str,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+) -> tuple[Tensor, mLSTMState]:
+    """`mlstm` as layers call it, with the heads side by side. `gates` holds the input, then the forget gates."""
+    options, fields = (
+        (check_choice("forget_gate", forget_gate, FORGET_GATES) == "exp",),
+        state_fields(state, mLSTMState._fields),
+    )
+    h, c, n, m = _mlstm_heads(options, q, k, v, gates, lengths, resets, *fields)
     return h, mLSTMState(c, n, m)

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from recurra.equations import cells
 from recurra.kernels.arguments import Axes, ScanInputs, StackInputs, StackOptions, scan_weights, stack_arguments
-from recurra.ops.backends import use_backend
 from recurra.ops.checks import check_dtype, check_shape
 from recurra.ops.layers import linear
 from recurra.ops.modes import Tensors
-from recurra.ops.operation import Operation
+from recurra.ops.operation import Composite
 from recurra.ops.recurrences import scan
 
 # Takes a direction's number, its input (B, T, I) and its state's fields. Returns its outputs and final fields.
@@ -69,10 +68,7 @@ def _check(options: StackOptions, inputs: StackInputs[Tensor]) -> None:
             check_shape("the state's " + name, field, axes.state_shape(count, x.shape, [width]))
 
 
-class _Stack(Operation):
-    def choose_backend(self, options: tuple, tensors: Tensors, training: bool) -> str:
-        return "reference" if torch.compiler.is_compiling() else super().choose_backend(options, tensors, training)
-
+class _Stack(Composite):
     def reference(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
         stack, inputs = stack_arguments(options, tensors)
         axes = Axes.of(stack.batch_first, inputs.x.ndim)
@@ -97,8 +93,7 @@ class _Stack(Operation):
         dense = inputs.lengths is None and inputs.resets is None and None not in axes
         plain = stack.heads == 1 and not stack.clip and all(w is not None and w.dtype == torch.float32 for w in weights)
         if not (operator and dense and plain and x.dtype == torch.float32):
-            with use_backend("reference"):
-                return self.reference(options, tensors)
+            return super().twice_differentiable(options, tensors)
         state = [
             x.new_zeros(axes.state_shape(len(inputs.weights), x.shape, [width])) if field is None else field.float()
             for field, width in zip(inputs.state, stack.state_widths(), strict=True)
@@ -112,9 +107,7 @@ class _Stack(Operation):
 
     def shape_class(self, options: tuple, x: Any) -> Hashable:
         """Sentences and batches differ, so one plan serves all the sizes that have the same number of bits."""
-        if not _is_small(options, x):
-            return getattr(x, "shape", None)
-        return tuple(map(int.bit_length, x.shape))
+        return (*map(int.bit_length, x.shape),) if _is_small(options, x) else getattr(x, "shape", None)
 
     def dynamic_shapes(self, options: tuple, tensors: Tensors) -> dict[int, tuple]:
         from recurra.kernels.cpu.runtime.views import dynamic_sizes
@@ -126,7 +119,8 @@ class _Stack(Operation):
         sizes = dict(zip("BT", dynamic_sizes(*axes.sequence(inputs.x).shape[:2]), strict=True))
         leading = tuple(sizes[name] for name in axes.names)
         state = [axes.state_shape(len(inputs.weights), leading, [width]) for width in stack.state_widths()]
-        return dict(enumerate(StackInputs((*leading, stack.input_size), (sizes["B"],), leading, state, ()).flat()))
+        shapes: StackInputs[Any] = StackInputs((*leading, stack.input_size), (sizes["B"],), leading, state, ())
+        return dict(enumerate(shapes.flat()))  # type: ignore[arg-type]
 
 
 def _is_small(options: tuple, x: Any) -> bool:

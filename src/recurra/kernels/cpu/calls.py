@@ -15,6 +15,7 @@ from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, Place, make_plan
 from recurra.kernels.cpu.runtime.views import Buffer, Dynamic, Extent, Sizes, View, at, at_most, new_view, sizes_of
 from recurra.kernels.torch_internals import empty_strided, tensor_guard
 
+_FLOAT = torch.float32
 Shape = tuple[Extent, ...]
 
 
@@ -107,8 +108,8 @@ class PlannedCall:
         outputs, numbers = [view for view in results if view], count()
         places = {view.buffer: Place(FIRST_TENSOR + index) for index, view in enumerate(inputs + outputs)}
         self.plan = make_plan(planner.calls, places, len(places), threads)
-        self._launch = Launcher(self.plan)
-        self._positions = None if all(results) else [view and next(numbers) for view in results]
+        self._launch = Launcher(self.plan).launch
+        self._positions = None if all(results) else [next(numbers) if view else None for view in results]
 
         sizes = [[None if type(size) is Dynamic else size for size in view.shape] for view in inputs]
         strides = [[None] * x.ndim if None in size else x.stride() for x, size in zip(present, sizes, strict=True)]
@@ -121,13 +122,15 @@ class PlannedCall:
     def run(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The results, in float32."""
         sizes, dynamic_inputs, allocations = self._static or self._sized(tensors[0].shape)  # type: ignore[misc]
-        tensors = [*tensors]
+        bound = [*tensors]
         for position, dtype in self._conversions:
-            tensors[position] = tensors[position].to(dtype, copy=True, memory_format=torch.contiguous_format)
+            bound[position] = bound[position].to(dtype, copy=True, memory_format=torch.contiguous_format)
         for position, _ in dynamic_inputs:
-            tensors[position] = tensors[position].contiguous()
-        results = [allocate(shape, strides, torch.float32) for allocate, shape, strides in allocations]
-        self._launch(tensors + results, sizes)
+            bound[position] = bound[position].contiguous()
+        for allocate, shape, strides in allocations:
+            bound.append(allocate(shape, strides, _FLOAT))
+        self._launch(bound, sizes)
+        results = bound[len(tensors) :]
         if self._positions is None:
             return results
         return [None if position is None else results[position] for position in self._positions]

@@ -118,10 +118,11 @@ class Planner:
         """`x` as a matrix, keeping its last axis."""
         return self.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
-    def stack(self, parts: Sequence[View]) -> View:
-        out = self.empty(len(parts), *parts[0].shape, constant=all(part.buffer.constant for part in parts))
+    def stack(self, parts: Sequence[View], axis: int = 0) -> View:
+        shape, constant = parts[0].shape, all(part.buffer.constant for part in parts)
+        out = self.empty(*shape[:axis], len(parts), *shape[axis:], constant=constant)
         for index, part in enumerate(parts):
-            self.copy(out[index], part)
+            self.copy(out[(*[slice(None)] * axis, index)], part)
         return out
 
 

@@ -28,20 +28,24 @@ def multiply_by_dots(out: Array, a: Array, b: Array, start: Array, scale: float)
 
 
 @routine
-def multiply(team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2, scale: float, soon: Floats2) -> None:
-    """out = scale·start + a @ b. `start` may be `out`, one row for all, or None.
+def multiply(
+    team: Team, out: Floats2, a: Strided2, b: Strided3, start: Floats2, scale: float, soon: Floats2, backwards: bool
+) -> None:
+    """out = scale·start + a @ b. `start` may be `out`, one row for all, or None. The last two are optional.
 
-    `soon` is optional: a matrix that the caller is about to need, and whose fetching hides behind the arithmetic.
+    `soon` is a matrix that the caller is about to need, and whose fetching hides behind the arithmetic. A caller that
+    multiplies by one `b` again and again goes `backwards` every other time, to begin with what is still in the cache.
     """
     if b.strides[1] == 4 and b.strides[2] != 4:
         multiply_by_dots(out, a, b, start, scale)
         return
     rows, columns = out.shape
-    done, fetched = 0, 0
-    while rows == 1 and done + ROW_TILE <= columns:
-        row_tile(out, a, b, start, scale, 0, done, 1)
-        done += ROW_TILE
-    for column in range(done, columns, PANEL):
+    wide = ROW_TILE if rows == 1 else ROW_TILE // 2
+    done, fetched = columns & -wide if 0 < rows <= 2 else 0, 0
+    for column in range(0, done, wide):
+        row_tile(out, a, b, start, scale, 0, done - wide - column if backwards else column, rows)
+    for ahead in range(done, columns, PANEL):
+        column = (columns - 1) // PANEL * PANEL + done - ahead if backwards else ahead
         row = 0
         while row < rows:
             left = rows - row

@@ -56,6 +56,7 @@ def forward(
         for turn in _turns(planner, options, directions):
             one, index = directions[turn], first + turn
             if options.heads > 1:
+                assert one.input_weight
                 (terms,), _ = linear.forward(planner, training, one.x, one.input_weight, one.input_bias, one.lengths)
                 one = _from_terms(one, terms)
             outputs = _columns(axes, y, turn, widths[0]), [axes.state(field)[index] for field in final]
@@ -77,12 +78,13 @@ def _direction_backward(
 ) -> ScanInputs:
     if options.heads == 1:
         return scan.plan_backward(planner, options, inputs, needed, tape, gradients, dx, d_start)
+    assert inputs.input_weight
     # The records hold the terms, so the scan needs only their shape.
     d_terms = planner.empty(*inputs.x.shape[:2], inputs.input_weight.shape[0])
     found = scan.plan_backward(
         planner, options, _from_terms(inputs, d_terms), needed, tape, gradients, d_terms, d_start
     )
-    wanted = (dx is not None, needed.input_weight, needed.input_bias, False)
+    wanted = (dx is not None, bool(needed.input_weight), bool(needed.input_bias), False)
     arguments = inputs.x, inputs.input_weight, inputs.input_bias, inputs.lengths
     d_input, d_weight, d_bias, _ = linear.backward(planner, [d_terms], (), wanted, *arguments)
     if dx and d_input:
@@ -99,7 +101,7 @@ def _by_name(planner: Planner, options: StackOptions, index: int, found: ScanInp
         "bias_ih": found.input_bias,
         "bias_hh": found.recurrent_bias,
         "weight_hr": found.projection,
-        **{name: found.unit_params[row] for row, name in enumerate(units)},
+        **{name: found.unit_params and found.unit_params[row] for row, name in enumerate(units)},
     }
     return {name: gradients[name] for name in shapes}
 

@@ -48,6 +48,7 @@ def _matmul_precision(x: Tensor) -> Iterator[None]:
 def _run(training: bool, options: ScanOptions, inputs: ScanInputs[Any]) -> list[Tensor]:
     x, input_weight, input_bias, recurrent_weight, recurrent_bias, projection, _, _, _, state = inputs
     cell, reverse = options.cell, options.reverse
+    assert input_weight is not None and recurrent_weight is not None
     matrices = [input_weight, recurrent_weight[0], *([] if projection is None else [projection])]
     biases = [x.new_zeros(len(input_weight)) if bias is None else bias for bias in (input_bias, recurrent_bias)]
     # cuDNN wants one buffer with the matrices first; given anything else, PyTorch copies it and warns.

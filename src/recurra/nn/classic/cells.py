@@ -8,7 +8,16 @@ from torch.fx import Proxy
 
 from recurra.kernels.traced import TracedCell
 from recurra.nn.cells import RowWeights, cell_config, row_names, step
-from recurra.nn.classic.drop_in import DropIn, Overridable, as_fx_leaf, ask_torch, torch_is_better, with_torch_dtypes
+from recurra.nn.classic.drop_in import (
+    DropIn,
+    Overridable,
+    as_fx_leaf,
+    ask_torch,
+    overridable_method,
+    torch_is_better,
+    with_torch_dtypes,
+    zero_state,
+)
 from recurra.nn.classic.layers import CELLS
 from recurra.nn.stack import one_state
 from recurra.ops.checks import state_fields
@@ -43,11 +52,16 @@ def _rnn_config(cell: Any) -> dict[str, Any]:
     return cell_config(cell) | {"nonlinearity": cell.nonlinearity}
 
 
+def _initial_state(self: Any, batch_size: int) -> Any:
+    """The state that a call without one starts from."""
+    return zero_state(self, batch_size)
+
+
 class RNNCell(DropIn, RowWeights, nn.RNNCell):
     """`torch.nn.RNNCell` on recurra's kernels. Its row weights are W_ih, W_hh, b_ih and b_hh."""
 
     _original, _ROW_NAMES = nn.RNNCell, row_names("h", "W_i", "W_h", "b_i", "b_h")
-    config = Overridable(_rnn_config)
+    config, initial_state = Overridable(_rnn_config), overridable_method(_initial_state)
 
     def forward(self, input: Tensor, hx: Tensor | None = None, state: Tensor | None = None) -> Tensor:
         """Return h after `input`, which is (B, I) or (I,). The state may be passed as `hx` or as `state`."""
@@ -59,7 +73,7 @@ class GRUCell(DropIn, RowWeights, nn.GRUCell):
     """`torch.nn.GRUCell` on recurra's kernels. Its row weights are W_i, W_h, b_i and b_h, each with {r,z,n} added."""
 
     _original, _ROW_NAMES = nn.GRUCell, row_names("rzn", "W_i", "W_h", "b_i", "b_h")
-    config = Overridable(cell_config)
+    config, initial_state = Overridable(cell_config), overridable_method(_initial_state)
 
     def forward(self, input: Tensor, hx: Tensor | None = None, state: Tensor | None = None) -> Tensor:
         """Return h after `input`, which is (B, I) or (I,). The state may be passed as `hx` or as `state`."""
@@ -70,7 +84,7 @@ class LSTMCell(DropIn, RowWeights, nn.LSTMCell):
     """`torch.nn.LSTMCell` on recurra's kernels. Its row weights are W_i, W_h, b_i and b_h, with {i,f,g,o} added."""
 
     _original, _ROW_NAMES = nn.LSTMCell, row_names("ifgo", "W_i", "W_h", "b_i", "b_h")
-    config = Overridable(cell_config)
+    config, initial_state = Overridable(cell_config), overridable_method(_initial_state)
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, state: tuple[Tensor, Tensor] | None = None

@@ -2,7 +2,8 @@
 
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ class _EqualToOriginal(ABCMeta):
         return type.__hash__(vars(cls).get("_original", cls))
 
     # ABCMeta caches its answers by equality, and would take torch.nn's modules for ours.
-    __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
-    __subclasscheck__ = type.__subclasscheck__  # type: ignore[assignment]
+    __instancecheck__ = type.__instancecheck__
+    __subclasscheck__ = type.__subclasscheck__
 
 
 class Overridable:
@@ -59,6 +60,14 @@ class DropIn(metaclass=_EqualToOriginal):
 
     _original: type[nn.Module]
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _make_room(self, "_parameters", name)
+        super().register_parameter(name, param)  # type: ignore[misc]
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        _make_room(self, "_buffers", name)
+        super().register_buffer(name, tensor, persistent)  # type: ignore[misc]
+
     def __prepare_scriptable__(self) -> Any:
         """TorchScript gets torch.nn's class, around the same attributes."""
         if not type(self).forward.__module__.startswith(__package__):  # type: ignore[attr-defined]
@@ -66,6 +75,23 @@ class DropIn(metaclass=_EqualToOriginal):
         twin = object.__new__(self._original)
         twin.__dict__ = self.__dict__
         return twin
+
+
+def _make_room(module: Any, registry: str, name: str) -> None:
+    """PyTorch refuses to register a name that the class has, unless it is registered already."""
+    if isinstance(getattr(type(module), name, None), Overridable):
+        getattr(module, registry).setdefault(name, None)
+
+
+def overridable_method(function: Callable[..., Any]) -> Any:
+    return Overridable(wraps(function)(lambda module: MethodType(function, module)))
+
+
+def zero_state(module: Any, *leading: int) -> Any:
+    """The state that torch.nn's module starts from."""
+    weight = next(module.parameters())
+    h = weight.new_zeros(*leading, getattr(module, "proj_size", 0) or module.hidden_size)
+    return (h, weight.new_zeros(*leading, module.hidden_size)) if isinstance(module, nn.LSTM | nn.LSTMCell) else h
 
 
 def torch_is_better(cell: TracedCell, width: int, input: Any) -> bool:

@@ -13,7 +13,16 @@ from torch.types import Device
 from recurra.equations import cells
 from recurra.kernels.traced import trace_cell
 from recurra.nn.classic import dynamo
-from recurra.nn.classic.drop_in import DropIn, Overridable, as_fx_leaf, ask_torch, torch_is_better, with_torch_dtypes
+from recurra.nn.classic.drop_in import (
+    DropIn,
+    Overridable,
+    as_fx_leaf,
+    ask_torch,
+    overridable_method,
+    torch_is_better,
+    with_torch_dtypes,
+    zero_state,
+)
 from recurra.nn.stack import LAYER_OPTIONS, call_layer, one_state, output_size, scan_layers
 from recurra.ops.checks import Lengths, state_fields
 from recurra.ops.stack import check_weights, stack
@@ -92,11 +101,17 @@ def _config(*more: str) -> Callable[[Any], dict[str, Any]]:
     return config
 
 
+def _initial_state(self: Any, batch_size: int) -> Any:
+    """The state that a call without one starts from."""
+    return zero_state(self, len(self._all_weights), batch_size)
+
+
 class RNN(DropIn, nn.RNN):
     """`torch.nn.RNN` on recurra's kernels. It also takes `lengths` and `resets`."""
 
     _original = nn.RNN
     output_size, config = Overridable(output_size), Overridable(_config("nonlinearity"))
+    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -116,7 +131,7 @@ class RNN(DropIn, nn.RNN):
         layout = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
@@ -133,6 +148,7 @@ class GRU(DropIn, nn.GRU):
 
     _original = nn.GRU
     output_size, config = Overridable(output_size), Overridable(_config())
+    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -151,7 +167,7 @@ class GRU(DropIn, nn.GRU):
         layout = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
@@ -168,6 +184,7 @@ class LSTM(DropIn, nn.LSTM):
 
     _original = nn.LSTM
     output_size, config = Overridable(output_size), Overridable(_config("proj_size"))
+    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -185,7 +202,7 @@ class LSTM(DropIn, nn.LSTM):
         layout = num_layers, bias, batch_first, dropout, bidirectional, proj_size
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,

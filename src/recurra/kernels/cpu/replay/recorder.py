@@ -36,7 +36,7 @@ class _Root(NamedTuple):
 
 def _span(tensor: Tensor) -> range:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.storage_offset(), tensor.storage_offset() + max(last, 0) + 1)  # type: ignore[arg-type]
+    return range(tensor.storage_offset(), tensor.storage_offset() + max(last, 0) + 1)
 
 
 def _tensors(values: Any) -> list[Tensor]:

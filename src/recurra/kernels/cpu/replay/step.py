@@ -15,6 +15,8 @@ from recurra.kernels.cpu.runtime.views import Buffer, View
 from recurra.kernels.recording import recording
 from recurra.kernels.torch_internals import empty_strided, tensor_guard
 
+_PYTHON_WORK = 100_000  # The weights that a step could read while Python makes one of a module's kernel calls.
+_MOST_STEPS_PER_CALL = 8
 Advance = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
@@ -43,6 +45,10 @@ class RecordedStep:
         advance: Maps an input and the state's tensors to the output and the next state's. It is run once.
         x: An example of the input. Like those of the state it is contiguous, and its values do not matter.
         changing: The weights that may change. They are read at each step; what the rest imply is worked out now.
+
+    Attributes:
+        takes: Whether an input can be given as it is.
+        steps_per_call: About how many steps take the time of one ordinary call of the module.
 
     Raises:
         Unrecordable: If a plan cannot do the same.
@@ -79,10 +85,12 @@ class RecordedStep:
         constants = {buffer: tensor for buffer, tensor in constants.items() if buffer in used}
         self._changing, self._tensors = list(weights.values()), [*weights.values(), *constants.values()]
         bound = [[x_view.buffer], [output.buffer], *state_buffers, *([buffer] for buffer in (*weights, *constants))]
-        self._launch = _launcher(planner.calls, bound, planner.threads)
+        self._launch = _launcher(planner.calls, bound, planner.threads).launch
         self._output, self._output_dtype = (output.shape, output.strides, torch.float32), y.dtype
         self._layouts, self._guard = _layouts(self._changing), _guard(self._changing) if self._changing else None
         self._id_limit, self._cells = recorder.id_limit, recorder.watched_cells
+        python_work, weights_read = _PYTHON_WORK * len(planner.calls), sum(b.size for b in (*weights, *constants))
+        self.steps_per_call = min(python_work // (weights_read + 1), _MOST_STEPS_PER_CALL)
         self.takes = _guard([torch.empty(x.shape, dtype=self.input_dtype, device="cpu")])
 
     def is_current(self) -> bool:
@@ -93,7 +101,7 @@ class RecordedStep:
             self._guard = _guard(self._changing)  # A guard also fails for a mere change of mode, such as autocast.
         return not (self._cells and any(cell.outside.changed() for cell in self._cells))
 
-    def __call__(self, x: Tensor, state: Sequence[Tensor]) -> Tensor:
+    def step(self, x: Tensor, state: Sequence[Tensor]) -> Tensor:
         """Take a step, if it `is_current` and `takes` x. `state` is contiguous and float32, and is updated in place."""
         if self._id_limit is not None and not x.is_floating_point():
             ids = (x if x.ndim == 1 else x.flatten()).tolist()
@@ -132,5 +140,5 @@ def _fill_constants(planner: Planner, given: dict[Buffer, Tensor]) -> dict[Buffe
         for buffer in _buffers(planner.setup)
         if buffer not in given
     }
-    _launcher(planner.setup, [[buffer] for buffer in tensors], planner.threads)(list(tensors.values()))
+    _launcher(planner.setup, [[buffer] for buffer in tensors], planner.threads).launch(list(tensors.values()))
     return tensors

@@ -154,13 +154,13 @@ def matrix_at(_: Any, matrices: Any, index: Any) -> Any:
 
 
 def write_frame(context: Any, builder: Any, kinds: Sequence[Kind], given: Sequence[Any], values: Sequence[Any]) -> Any:
-    """Build a frame on the stack, for one kernel's call of another. Arrays left out at the end are absent."""
+    """Build a frame on the stack, for one kernel's call of another. Arguments left out at the end are absent, or 0."""
     words = []
     for kind, actual, value in itertools.zip_longest(kinds, given, values, fillvalue=types.none):
         if kind is float:
             words.append(builder.bitcast(context.cast(builder, value, actual, types.float64), I64))
         elif not isinstance(kind, ArrayKind):
-            words.append(context.cast(builder, value, actual, types.int64))
+            words.append(I64(0) if actual == types.none else context.cast(builder, value, actual, types.int64))
         elif actual == types.none:
             words += [I64(0)] * (1 + 2 * kind.rank)
         else:

@@ -127,7 +127,8 @@ def _is_parallel(call: Call) -> bool:
 
 
 def _encode(plan: Plan, call: Call, previous: Call) -> list[int]:
-    frame, relocations = frame_words(call.kernel.kinds, call.arguments), []
+    frame = frame_words(call.kernel.kinds, call.arguments)
+    relocations: list[int] = []
 
     def constant_part(index: int, extent: Extent) -> int:
         if type(extent) is not Dynamic:
@@ -149,7 +150,7 @@ def _encode(plan: Plan, call: Call, previous: Call) -> list[int]:
 
 
 class Launcher:
-    """A plan, compiled and encoded. It may be called from several threads at once."""
+    """A plan, compiled and encoded. It may be launched from several threads at once."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self._words, self._starts = plan, array("q"), [0]
@@ -169,7 +170,7 @@ class Launcher:
             *team, base + self._starts[first_call], base + self._starts[end_call], self._frame_words
         )
 
-    def __call__(self, tensors: Sequence[Tensor], sizes: Sizes = (1, 0, 0, 0)) -> None:
+    def launch(self, tensors: Sequence[Tensor], sizes: Sizes = (1, 0, 0, 0)) -> None:
         """Run on `tensors`, whose addresses are read now. The caller has checked that they are as the plan expects."""
         workspace = address = memory.thread_workspace.address
         if self._scratch_bytes > memory.THREAD_SCRATCH_BYTES:

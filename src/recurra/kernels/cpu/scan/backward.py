@@ -130,7 +130,7 @@ def _backward(
                     for member in range(count):
                         _add_clipped(d_output[member], feedback[member], clip)
                 elif recurrent_weight.size:
-                    multiply(d_output, d_now[:, recurrent], recurrent_weight[head], d_output, 1)
+                    multiply(d_output, d_now[:, recurrent], recurrent_weight[head], d_output, 1, None, step & 1)
                 for member in range(count if resets.size else 0):
                     if layout.starts_afresh(resets, rows, member, step, reverse):
                         fill(carry[member], 0)

@@ -136,11 +136,11 @@ def _forward(
             if recurrent_weight.size:
                 out = common[position : position + count, recurrent][:, recurrent_part]
                 weight = columns_from(recurrent_weight[head], recurrent_part.start)
+                addend = recurrent_bias[part_of(head, at.state - at.recurrent)][recurrent_part]
                 if at.recurrent:
-                    addend = recurrent_bias[part_of(head, at.state - at.recurrent)]
-                    multiply(out, now[:, output], weight, addend[recurrent_part], 1)
+                    multiply(out, now[:, output], weight, addend, 1, None, step & 1)
                 else:
-                    multiply(out, now[:, output], weight, out, 1)
+                    multiply(out, now[:, output], weight, out, 1, None, step & 1)
             if together:
                 wait(team)
                 for member in range(0 if leads else count):

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from recurra.kernels.cpu.simd.host import LANES, PANEL, REGISTERS, TILE_ROWS, TILE_VECTORS
 from recurra.kernels.cpu.simd.lanes import I16, I32, I64, Lanes, call
 
-ROW_TILE = 8 * LANES  # A lone row needs this many independent sums to hide the latency of adding.
+ROW_TILE = 8 * LANES  # A tile needs this many independent sums to hide the latency of adding.
 DOT_ROWS, DOT_COLUMNS = REGISTERS // 8, 4
 _BYTES = ir.IntType(8).as_pointer()
 
@@ -171,10 +171,13 @@ def product_tile(
 
 
 @_tile
-def row_tile(builder: Any, out: Grid, a: Grid, b: Grid, start: Grid, scale: Any, column: Any, *_: Any) -> None:
-    """One row and exactly ROW_TILE columns."""
+def row_tile(
+    builder: Any, out: Grid, a: Grid, b: Grid, start: Grid, scale: Any, column: Any, rows: Any, _: Any
+) -> None:
+    """One or two rows, and exactly ROW_TILE // rows columns."""
     _select_panel(builder, b, column)
-    _emit_product(builder, out, a, b, start, scale, 1, [None] * (ROW_TILE // LANES))
+    for height in _cases(builder, rows, (1, 2)):
+        _emit_product(builder, out, a, b, start, scale, height, [None] * (ROW_TILE // LANES // height))
 
 
 def _add_across(sums: Sequence[Lanes]) -> Lanes:
