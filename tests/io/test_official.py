@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -78,14 +79,28 @@ def test_the_activation_comes_from_the_config(activation):
     assert_same_outputs(recurra.from_xlstm(theirs.state_dict(), config=theirs.config), theirs)
 
 
-def test_what_the_tensors_do_not_show_is_never_assumed(tmp_path):
+@pytest.mark.parametrize("config", [None, {"act_fn": "swish", "learning_rate": 0.1}])
+def test_without_a_config_the_official_defaults_are_assumed_with_a_warning(config):
+    constants = {"gate_soft_cap": 15.0, "norm_eps": 1e-6}
+    for theirs, x, defaults in [
+        (official.paper_model(), (), {"slstm_block": {"feedforward": {"act_fn": "gelu"}}}),
+        (official.large_model(), (), constants | {"output_logit_soft_cap": 30.0}),
+        (official.large_model().backbone, (torch.ones(2, 3, 24).cumsum(2).sin(),), constants),
+    ]:
+        with pytest.warns(UserWarning, match="assumed.* config=") as caught:
+            ours = recurra.from_xlstm(theirs.state_dict(), config=config)
+        assert json.loads(re.search(r"\{.*\}", str(caught[0].message))[0]) == defaults
+        assert caught[0].filename == __file__
+        assert_same_outputs(ours, theirs, *x)
+
+
+@pytest.mark.filterwarnings("error:no config")
+def test_any_config_of_the_model_settles_what_the_tensors_do_not_show(tmp_path):
     for theirs, setting in [
+        (official.paper_model(), {"embedding_dim": 24}),
         (official.paper_model(feedforward={"act_fn": "swish"}), {"slstm_block": {"feedforward": {"act_fn": "swish"}}}),
         (official.large_model(gate_soft_cap=2.0), {"gate_soft_cap": 2.0}),
     ]:
-        for config in (None, {"act_fn": "swish", "learning_rate": 0.1}):
-            with pytest.raises(InputError, match=rf"do not show .*{next(iter(setting))}.* config="):
-                recurra.from_xlstm(theirs.state_dict(), config=config)
         assert_same_outputs(recurra.from_xlstm(theirs.state_dict(), config=setting), theirs)
         assert_same_outputs(recurra.from_xlstm(torch.nn.DataParallel(theirs)), theirs)
         torch.save(theirs.state_dict(), tmp_path / "last.pt")
@@ -93,6 +108,7 @@ def test_what_the_tensors_do_not_show_is_never_assumed(tmp_path):
         assert_same_outputs(recurra.load(tmp_path / "last.pt"), theirs)
 
 
+@pytest.mark.filterwarnings("error:no config")
 @pytest.mark.parametrize("options", [{"slstm_at": [], "slstm_block": None}, {"feedforward": None}])
 def test_a_model_without_an_activation_needs_no_config(options):
     theirs = official.paper_model(**options)

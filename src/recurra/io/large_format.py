@@ -1,6 +1,5 @@
 """Checkpoints of `xlstm_large` and of transformers' xLSTM: the architecture of xLSTM 7B."""
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +9,13 @@ import torch
 from recurra.equations.gating import MLSTM_EPSILON
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import HOW_TO_GIVE_CONFIG, Layout, Plan, check_config, count_blocks
+from recurra.io.layout import Layout, Plan, check_config, count_blocks
 
 _STACK = "backbone."
 _TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
 _TRANSFORMERS_DEFAULT_LAYERS = 32
 _DEFAULTS = {"gate_soft_cap": 15.0, "output_logit_soft_cap": 30.0, "norm_eps": 1e-6}
+_CONFIG_KEYS = {*_DEFAULTS, "embedding_dim", "hidden_size", "num_blocks", "model_type"}
 
 
 def plan(checkpoint: Checkpoint) -> Plan:
@@ -29,16 +29,19 @@ def plan(checkpoint: Checkpoint) -> Plan:
     # transformers applies the last norm whatever its config says.
     network["final_norm"] = transformers or checkpoint.has_any(prefix + "out_norm.")
     _check_sizes(config if not transformers else {**config, "add_out_norm": True}, network)
+    assumed = {} if config.keys() & _CONFIG_KEYS else dict(_DEFAULTS)
     if not language:
+        assumed.pop("output_logit_soft_cap", None)
         layout = Layout()
         _add_stack(layout, network, fused=fused, transformers=False)
         layout.check(checkpoint)
-        return Plan(network, None, layout)
+        return Plan(network, None, layout, assumed)
     vocab_size = checkpoint.shape("lm_head.weight", 2)[0]
     check_config(config, {"vocab_size": vocab_size})
     layout = language_model_layout(network, vocab_size, fused=fused, transformers=transformers)
     layout.check(checkpoint)
-    return Plan(network, {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap")}, layout)
+    language_model = {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap")}
+    return Plan(network, language_model, layout, assumed)
 
 
 def language_model_layout(network: dict[str, Any], vocab_size: int, *, fused: bool, transformers: bool) -> Layout:
@@ -72,11 +75,6 @@ def _measure(checkpoint: Checkpoint, prefix: str, fused: bool) -> dict[str, Any]
 
 def _read_constants(config: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that only the config holds. What a config of this model leaves out has its official default."""
-    if not config.keys() & {*_DEFAULTS, "embedding_dim", "hidden_size", "model_type"}:
-        raise InputError(
-            "the tensors do not show the soft caps and norm_eps, and no config that describes them came with them. "
-            f"The official defaults are {json.dumps(_DEFAULTS)}: {HOW_TO_GIVE_CONFIG}"
-        )
     for key in ("chunkwise_kernel", "sequence_kernel", "step_kernel"):
         if "siging" in str(config.get(key)):
             raise InputError(f"the config's {key}, {config[key]}, has a sigmoid input gate, which recurra does not")

@@ -15,9 +15,6 @@ from recurra.nn.description import check_shapes
 
 Shape = tuple[int, ...]
 
-HOW_TO_GIVE_CONFIG = (
-    "give that, or the model's own config, to from_xlstm as config=, or save it beside the weights as config.json"
-)
 
 
 def stack_rows(*tensors: Tensor) -> Tensor:
@@ -81,6 +78,7 @@ class Plan(NamedTuple):
     network: dict[str, Any]  # The arguments of xLSTM.
     language_model: dict[str, Any] | None  # Those of LanguageModel, if the checkpoint is one.
     layout: Layout
+    assumed: dict[str, Any]  # The official defaults that stand in for a missing config, written as one.
 
 
 def count_blocks(checkpoint: Checkpoint, prefix: str) -> int:

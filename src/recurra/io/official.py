@@ -1,5 +1,7 @@
 """Import checkpoints of the `xlstm` package and of transformers."""
 
+import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,12 +31,19 @@ def from_xlstm(
             or not; or a Hugging Face id. A `tokenizer.json` beside the weights becomes `model.tokenizer`.
         config: The official config, or a dict of some of its entries, for what tensors cannot show: the paper's
             feed-forward activation, and the large variant's caps and epsilon. It overrides the config that comes with
-            `source`, and is needed if none does. Entries that a config leaves out have their official defaults.
+            `source`. Entries that it leaves out have their official defaults, with a warning if there is no config.
         dtype: The dtype of the result; the checkpoint's by default.
         revision: The branch, tag or commit of a Hugging Face id.
     """
     with open_checkpoint(source, config, revision) as checkpoint:
-        network, language_model, layout = _format_of(checkpoint).plan(checkpoint)
+        network, language_model, layout, assumed = _format_of(checkpoint).plan(checkpoint)
+        if assumed:
+            warnings.warn(
+                "no config of the model came with its tensors, so what they cannot show is assumed to be the official "
+                f"default: {json.dumps(assumed)}. With other values the outputs are wrong. To settle it, give that "
+                "dict or the model's own config to from_xlstm as config=, or save it beside the weights as config.json",
+                stacklevel=2,
+            )
         if language_model is None:
             return rebuild("xLSTM", network, layout.read(checkpoint, dtype))
         tokenizer = _tokenizer(checkpoint, language_model["vocab_size"])

@@ -8,23 +8,27 @@ from torch import Tensor
 
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import HOW_TO_GIVE_CONFIG, Layout, Plan, check_config, count_blocks, setting
+from recurra.io.layout import Layout, Plan, check_config, count_blocks, setting
 
 _STACK = "xlstm_block_stack."
 _EMBEDDING, _HEAD = "token_embedding.weight", "lm_head.weight"
 _KERNEL = "xlstm.slstm_cell._recurrent_kernel_"
 _ACTIVATIONS = ("gelu", "relu", "relu^2", "selu", "sigmoid", "swish", "silu")
+_DEFAULT_ACTIVATION = "gelu"
+_CONFIG_KEYS = {"embedding_dim", "num_blocks", "mlstm_block", "slstm_block"}
 
 
 def plan(checkpoint: Checkpoint) -> Plan:
     language = any(name.startswith(_STACK) for name in checkpoint.entries)
     prefix = _STACK if language else ""
     network = _measure(checkpoint, prefix)
+    unknown = "activation" in network and not checkpoint.config.keys() & _CONFIG_KEYS
+    assumed = {"slstm_block": {"feedforward": {"act_fn": _DEFAULT_ACTIVATION}}} if unknown else {}
     layout = Layout()
     _add_stack(layout.within(prefix, "backbone." if language else ""), network, checkpoint)
     if not language:
         layout.check(checkpoint)
-        return Plan(network, None, layout)
+        return Plan(network, None, layout, assumed)
 
     stored = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]
     if not (stored and checkpoint.config.get("tie_weights")):  # safetensors keeps one name of a tied pair.
@@ -37,7 +41,7 @@ def plan(checkpoint: Checkpoint) -> Plan:
     tied = len(stored) == 1 or torch.equal(*map(checkpoint.read, stored))
     if tied and len(stored) == 2:
         layout.rules.pop()
-    return Plan(network, {"vocab_size": vocab_size, "tie_weights": tied}, layout)
+    return Plan(network, {"vocab_size": vocab_size, "tie_weights": tied}, layout, assumed)
 
 
 def _measure(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
@@ -83,14 +87,7 @@ def _measure(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
 
 
 def _activation(config: Mapping[str, Any]) -> str:
-    """A config that describes the feed-forward layers and names no activation stands for the official default."""
-    feed_forward = setting(config, "slstm_block.feedforward")
-    if not isinstance(feed_forward, Mapping):
-        raise InputError(
-            "the tensors do not show the feed-forward activation, and no config that describes it came with them. "
-            'The official default is {"slstm_block": {"feedforward": {"act_fn": "gelu"}}}: ' + HOW_TO_GIVE_CONFIG
-        )
-    activation = feed_forward.get("act_fn", "gelu")
+    activation = setting(config, "slstm_block.feedforward.act_fn", _DEFAULT_ACTIVATION)
     if activation not in _ACTIVATIONS:
         raise InputError(f"the config's act_fn must be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
     return "silu" if activation == "swish" else activation
