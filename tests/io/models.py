@@ -3,7 +3,7 @@
 import torch
 
 import recurra
-from recurra.nn.cells import StepModule
+from recurra.nn.cells import RowWeights
 from tests.io.official import perturbed
 
 WIDTH = 8
@@ -64,7 +64,7 @@ def example(model, batch, steps):
 @torch.no_grad()
 def run(model, x):
     """The batch-first outputs of any model for a batch-first input."""
-    if isinstance(model, StepModule):
+    if isinstance(model, RowWeights):
         state, outputs = None, []
         for step in x.unbind(1):
             state = model(step, state)

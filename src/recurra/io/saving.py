@@ -12,7 +12,6 @@ from recurra.errors import InputError
 from recurra.io.hub import locate
 from recurra.io.official import from_xlstm
 from recurra.language import model_from_saved, save_model
-from recurra.language.tokenizer import ByteTokenizer, SubwordTokenizer
 from recurra.nn import LanguageModel
 from recurra.nn.description import describe, rebuild
 
@@ -24,7 +23,6 @@ def save(model: Any, folder: storage.PathLike) -> None:
     """
     model = unwrap(model)
     if isinstance(model, LanguageModel):
-        check_tokenizer(model)
         save_model(model, folder)
     elif isinstance(model, nn.Module):
         storage.write(folder, *describe(model), model.state_dict())
@@ -70,15 +68,6 @@ def load(
     if saved.kind == "LanguageModel":
         return model_from_saved(saved, cell).to(device)
     return rebuild(saved.kind, saved.config, saved.tensors, cell).to(device)
-
-
-def check_tokenizer(model: LanguageModel) -> None:
-    """Refuse a tokenizer whose code would be needed to make it again."""
-    if model.tokenizer is not None and type(model.tokenizer) not in (ByteTokenizer, SubwordTokenizer):
-        raise InputError(
-            f"the tokenizer is your own {type(model.tokenizer).__name__}, and code is never saved: "
-            "set model.tokenizer = None first, and attach yours again after loading"
-        )
 
 
 def unwrap(model: Any) -> Any:

@@ -9,8 +9,8 @@ from torch import Tensor
 from recurra import storage
 from recurra.errors import InputError
 from recurra.io.large_format import language_model_layout
-from recurra.io.saving import check_tokenizer, unwrap
-from recurra.language.tokenizer import DEFINITION, SubwordTokenizer, Tokenizer
+from recurra.io.saving import unwrap
+from recurra.language.tokenizer import DEFINITION, SubwordTokenizer, Tokenizer, files_to_save
 from recurra.nn import LanguageModel, xLSTM
 from recurra.nn.description import describe
 
@@ -43,7 +43,8 @@ def _exportable_config(model: LanguageModel) -> dict[str, Any]:
     """The model's own config, if transformers can express it."""
     if not isinstance(model, LanguageModel) or not isinstance(model.backbone, xLSTM):
         raise InputError('transformers takes only a LanguageModel on an xLSTM with variant="large"')
-    check_tokenizer(model)
+    if model.tokenizer is not None:
+        files_to_save(model.tokenizer)  # It refuses one whose code would be needed to make it again.
     config = describe(model)[1]
     network = config["backbone"]["config"]
     needed = {"variant": "large", "slstm_at": [], "forget_gate": "sigmoid", "activation": "silu", "final_norm": True}
