@@ -4,6 +4,7 @@ q and k are (B, T, H, Dk), v is (B, T, H, Dv), and the gates are (B, T, H). The 
 n (B, H, Dk) and m (B, H). The stabiliser m is a constant under differentiation.
 """
 
+from collections.abc import Sequence
 from math import inf, nan
 
 import torch
@@ -39,7 +40,7 @@ def mlstm(
         query, k, v, f = (fill_padding(x, lengths).to(dtype) for x in (sequences.pin_length(q), k, v, f))
         log_f = fill_padding(f if exp_forget else functional.logsigmoid(f), lengths)
         inputs = (query * key_width**-0.5, k, v, fill_padding(i.to(dtype), lengths, -inf), log_f)
-        form = recurrent if steps == 1 else chunked
+        form = recurrent if sequences.keeps_loop(steps) or steps == 1 else chunked
         h, *final = form(*inputs, sequences.real_resets(resets, lengths), c, n, m)
         if lengths is not None:
             keep = torch.exp(m - m.detach())[..., None]  # 1, through which a row of no steps gives m its gradient.
@@ -55,17 +56,19 @@ def _read_out(numerator: Tensor, normaliser: Tensor, m: Tensor) -> Tensor:
 def recurrent(
     q: Tensor, k: Tensor, v: Tensor, i: Tensor, log_f: Tensor, resets: Tensor | None, c: Tensor, n: Tensor, m: Tensor
 ) -> tuple[Tensor, ...]:
-    outputs = []
-    for t in range(q.shape[1]):
-        if resets is not None:
-            c, n, m = (choose(~resets[:, t], field, 0) for field in (c, n, m))
-        carried = log_f[:, t] + m
-        m = torch.maximum(carried, i[:, t]).clamp(min=0).detach()
-        keep, write = torch.exp(carried - m)[..., None], torch.exp(i[:, t] - m)[..., None] * k[:, t]
-        c = keep[..., None] * c + write[..., None] * v[:, t, :, None]
-        n = keep * n + write
-        outputs.append(_read_out((q[:, t, :, None] @ c)[:, :, 0], (q[:, t] * n).sum(-1), m))
-    return torch.stack(outputs, 1), c, n, m
+    return sequences.over_time(_step, (c, n, m), (q, k, v, i, log_f, resets))
+
+
+def _step(
+    state: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, i: Tensor, log_f: Tensor, reset: Tensor | None
+) -> tuple[Tensor, ...]:
+    c, n, m = state if reset is None else [choose(~reset, field, 0) for field in state]
+    carried = log_f + m
+    m = torch.maximum(carried, i).clamp(min=0).detach()
+    keep, write = torch.exp(carried - m)[..., None], torch.exp(i - m)[..., None] * k
+    c = keep[..., None] * c + write[..., None] * v[:, :, None]
+    n = keep * n + write
+    return _read_out((q[:, :, None] @ c)[:, :, 0], (q * n).sum(-1), m), c, n, m
 
 
 def chunked(

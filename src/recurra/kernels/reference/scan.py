@@ -1,5 +1,7 @@
 """Any cell, one step after another."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +36,7 @@ class _ClipGradient(torch.autograd.Function):
 
 def scan(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, ...]:
     """Return the outputs (B, T, H·P) and the final state's fields."""
-    cell, heads, reverse, clip = options
+    cell, heads, reverse, _ = options
     x, input_weight, input_bias, recurrent_weight, recurrent_bias, projection, unit_params, lengths, resets, state = (
         inputs
     )
@@ -52,32 +54,47 @@ def scan(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, ...]
         widths = [width if projection is None else projection.shape[0]] + [width] * (len(cell.initial) - 1)
         initial = [terms.new_full((batch, heads * n), value) for n, value in zip(widths, cell.initial, strict=True)]
         fields = [field.to(dtype) for field in state] or initial
-        units = () if unit_params is None else unit_params.to(dtype).unbind()
-        recurrent_weight = None if recurrent_weight is None else recurrent_weight.to(dtype)
-
-        def split(stacked: Tensor, count: int) -> list[Tensor]:
-            return [term.flatten(1) for term in stacked.reshape(batch, heads, count, width).unbind(2)]
-
-        def recurrent_terms(h: Tensor) -> list[Tensor]:
-            if recurrent_weight is None:
-                return []
-            h = _ClipGradient.apply(h, clip) if clip else h
-            product = (h.reshape(batch, heads, widths[0]).transpose(0, 1) @ recurrent_weight.transpose(1, 2)).transpose(
-                0, 1
-            )
-            stacked = product.flatten(1) if recurrent_bias is None else product.flatten(1) + recurrent_bias.to(dtype)
-            return split(stacked, cell.recurrent_terms)
-
-        outputs = []
-        for t, step_terms in enumerate(terms.unbind(1)):
-            if resets is not None:
-                fields = [choose(resets[:, t], *pair) for pair in zip(initial, fields, strict=True)]
-            values = [*split(step_terms, cell.input_terms), *recurrent_terms(fields[0]), *fields, *units]
-            # A user's update may work in place, and must not reach the caller's state or the earlier outputs.
-            new = list(apply_cell(cell.cell, values if cell.built_in else [value.clone() for value in values]))
-            if projection is not None:
-                new[0] = functional.linear(new[0], projection.to(dtype))
-            fields = new if lengths is None else [choose(t < lengths, *pair) for pair in zip(new, fields, strict=True)]
-            outputs.append(fields[0][:, None])
-        y = fill_padding(torch.cat(outputs, 1) if steps else terms[..., : heads * widths[0]], lengths)
+        if steps == 0:
+            return terms[..., : heads * widths[0]].to(x.dtype), *fields
+        real = None if lengths is None else sequences.real_steps(terms, lengths)
+        weights = [w if w is None else w.to(dtype) for w in (recurrent_weight, recurrent_bias, projection, unit_params)]
+        y, *fields = sequences.over_time(partial(_step, options), fields, (terms, real, resets), weights)
+        y = fill_padding(y, lengths)
     return (sequences.reverse(y, lengths) if reverse else y).to(x.dtype), *fields
+
+
+def _step(
+    options: ScanOptions,
+    fields: Sequence[Tensor],
+    terms: Tensor,
+    real: Tensor | None,
+    reset: Tensor | None,
+    recurrent_weight: Tensor | None,
+    recurrent_bias: Tensor | None,
+    projection: Tensor | None,
+    unit_params: Tensor | None,
+) -> tuple[Tensor, ...]:
+    cell, heads, _, clip = options
+
+    def by_head(x: Tensor, count: int) -> Tensor:
+        return x.reshape(x.shape[0], heads, count, x.shape[1] // (heads * count))
+
+    def split(stacked: Tensor, count: int) -> list[Tensor]:
+        return [term.flatten(1) for term in by_head(stacked, count).unbind(2)]
+
+    if reset is not None:
+        fields = [choose(~reset, *pair) for pair in zip(fields, cell.initial, strict=True)]
+    values = split(terms, cell.input_terms)
+    if recurrent_weight is not None:
+        h = _ClipGradient.apply(fields[0], clip) if clip else fields[0]
+        product = by_head(h, 1).flatten(2).transpose(0, 1) @ recurrent_weight.transpose(1, 2)
+        stacked = product.transpose(0, 1).flatten(1)
+        values += split(stacked if recurrent_bias is None else stacked + recurrent_bias, cell.recurrent_terms)
+    values += [*fields, *(() if unit_params is None else unit_params.unbind())]
+    # A user's update may work in place, and must not reach the caller's state or the earlier outputs.
+    new = list(apply_cell(cell.cell, values if cell.built_in else [value.clone() for value in values]))
+    if projection is not None:
+        new[0] = functional.linear(new[0], projection)
+    if real is not None:
+        new = [choose(real, *pair) for pair in zip(new, fields, strict=True)]
+    return new[0], *new

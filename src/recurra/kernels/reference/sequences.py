@@ -1,9 +1,13 @@
-"""Padding and reversal of batch-first sequences, and the precision that recurrences run in."""
+"""Padding, reversal and the loop over batch-first sequences, and the precision that recurrences run in."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+
+# Takes the state's fields, one step of each sequence, and the constants. Returns the output and the new fields.
+Step = Callable[..., Sequence[Tensor]]
 
 
 def real_steps(x: Tensor, lengths: Tensor) -> Tensor:
@@ -45,11 +49,69 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def keeps_loop(steps: int) -> bool:
+    """Whether an exporter gets the loop over time as one operator. Unrolled, it suits more of PyTorch's backends."""
+    if not is_exporting():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return steps > 1 and (not has_static_value(steps) or torch.onnx.is_in_onnx_export())
+
+
 def pin_length(x: Tensor) -> Tensor:
-    """`x`. A traced graph is unrolled over its length, so in one this step fails at any other."""
-    if not (torch.jit.is_tracing() or is_exporting()):
+    """`x`. If a traced graph is unrolled over its length, this step fails at any other."""
+    if not (torch.jit.is_tracing() or is_exporting()) or keeps_loop(x.shape[1]):
         return x
     return torch.cat([x, x.new_zeros(1, int(x.shape[1]), *x.shape[2:])])[:-1]
+
+
+def over_time(
+    step: Step, state: Sequence[Tensor], sequences: Sequence[Tensor | None], constants: Sequence[Tensor | None] = ()
+) -> tuple[Tensor, ...]:
+    """Run `step` along `sequences` (B, T, ...), with T at least 1. Return its outputs (B, T, ...) and the last state.
+
+    An exported step is traced apart from its caller, so it must take every tensor, and the batch size, from its
+    arguments.
+    """
+    steps = next(x.shape[1] for x in sequences if x is not None)
+    if keeps_loop(steps):
+        return _as_one_operator(step, state, sequences, constants)
+    outputs = []
+    for inputs in zip(*[[None] * steps if x is None else x.unbind(1) for x in sequences], strict=True):
+        y, *state = step(state, *inputs, *constants)
+        outputs.append(y[:, None])
+    return torch.cat(outputs, 1), *state
+
+
+def _as_one_operator(
+    step: Step, state: Sequence[Tensor], sequences: Sequence[Tensor | None], constants: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
+    """PyTorch's scan operator. It takes no None, and no tensors that share memory or change their strides."""
+    from torch._higher_order_ops.scan import scan, scan_op
+
+    count, absent = len(state), [x is None for x in (*sequences, *constants)]
+
+    def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+
+    def body(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors[count:])
+        y, *new = step(tensors[:count], *[None if missing else next(given) for missing in absent])
+        return fresh([*new, y])
+
+    def closed_body(fields: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        *new, y = body(*fields, *inputs, *shared)
+        return new, y
+
+    time_first = fresh([x.transpose(0, 1) for x in sequences if x is not None])
+    shared = fresh([x for x in constants if x is not None])
+    if torch.onnx.is_in_onnx_export():  # ONNX has no gradients, and the operator's own fail on a dynamic batch.
+        state, time_first, shared = ([x.detach() for x in tensors] for tensors in (state, time_first, shared))
+    if torch.compiler.is_dynamo_compiling():  # Dynamo knows only the wrapper. Elsewhere that would start Dynamo.
+        final, y = scan(closed_body, fresh(state), time_first)
+    else:
+        *final, y = scan_op(body, fresh(state), time_first, shared)
+    return y.transpose(0, 1), *final
 
 
 def state_dtype(x: Tensor) -> torch.dtype:
