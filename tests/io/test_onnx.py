@@ -5,11 +5,15 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
+from torch import nn
 
 import recurra
 from recurra.errors import InputError
 from recurra.io import export_onnx
-from tests.io.models import build, example, run
+from recurra.nn.state import state_tensors
+from tests.io.models import Leaky, build, example, run
+from tests.io.official import perturbed
 
 
 def open_session(path):
@@ -47,7 +51,7 @@ def test_100_steps_match_at_any_batch_size(name, tmp_path):
     assert __file__.partition("tests")[0].encode() not in (tmp_path / "step.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["rnn_cell", "lstm", "language_paper"])
+@pytest.mark.parametrize("name", ["lstm_cell", "lstm", "language_paper"])
 def test_a_sequence_graph_is_right_at_every_length(name, tmp_path):
     model = build(name)
     export_onnx(model, tmp_path / "sequence.onnx", sequence=True)
@@ -83,8 +87,170 @@ def test_what_cannot_step_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def operators(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def names(values):
+    return [value.name for value in values]
+
+
+@torch.no_grad()
+def assert_matches(path, function, *inputs):
+    session = open_session(path)
+    for x in inputs:
+        torch.testing.assert_close(run_in_pieces(session, [x])[0], function(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"num_layers": 2, "bidirectional": True}),
+        ("GRU", {"batch_first": True, "bias": False}),
+        ("RNN", {"nonlinearity": "relu", "bidirectional": True}),
+        ("LSTM", {"proj_size": 3, "bidirectional": True}),
+    ],
+)
+@torch.no_grad()
+def test_classic_layers_become_onnxs_own_operators(kind, options, tmp_path):
+    torch.manual_seed(0)
+    theirs, path = getattr(nn, kind)(5, 64, **options), tmp_path / "layer.onnx"
+    export_onnx(recurra.from_torch(theirs), path, sequence=True)
+    session, fields = open_session(path), ["state.h", "state.c"][: 1 + (kind == "LSTM")]
+    assert names(session.get_inputs()) == ["x", *fields]
+    assert session.get_inputs()[0].shape == ["batch", "time", 5]
+    assert session.get_outputs()[0].shape[:2] == ["batch", "time"]
+    time_axis = int(theirs.batch_first)
+    for x in (torch.randn(1, 1, 5), torch.randn(3, 20, 5)):
+        state = theirs(x.transpose(1, time_axis))[1]
+        y, final = theirs(x.transpose(1, time_axis), state)
+        given = dict(zip(fields, state_tensors(state), strict=True)) | {"x": x}
+        found = session.run(None, {name: value.numpy() for name, value in given.items()})
+        torch.testing.assert_close([*map(torch.tensor, found)], [y.transpose(1, time_axis), *state_tensors(final)])
+    if not theirs.proj_size:
+        assert operators(path).count(kind) == theirs.num_layers
+        assert path.stat().st_size < 1.1 * sum(weight.nbytes for weight in theirs.parameters())
+    if kind == "LSTM" and not theirs.proj_size:
+        quantize_dynamic(path, tmp_path / "int8.onnx")
+        assert operators(tmp_path / "int8.onnx").count("DynamicQuantizeLSTM") == theirs.num_layers
+
+
+def test_a_bidirectional_xlstm_takes_any_length(tmp_path):
+    model, path = perturbed(recurra.xLSTM(8, 1, num_heads=2, bidirectional=True)), tmp_path / "both.onnx"
+    export_onnx(model, path, sequence=True)
+    assert operators(path).count("Scan") == 2
+    assert_matches(path, lambda x: model(x)[0], example(model, 1, 1), example(model, 3, 70))
+
+
+class Classifier(nn.Module):
+    """Channels first, with a strided convolution before the layers and pooling after them."""
+
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(3, 4, 3, stride=2, padding=1), nn.BatchNorm1d(4), nn.MaxPool1d(2))
+        self.gru = nn.utils.parametrizations.weight_norm(nn.GRU(4, 2, bidirectional=True), "weight_hh_l0")
+        self.own = recurra.Recurrent(Leaky, 4, 5, batch_first=True)
+
+    def forward(self, x):
+        y, _ = self.gru(self.front(x).permute(2, 0, 1))
+        return self.own(y.transpose(0, 1))[0].mean(1)
+
+
+def test_a_users_module_keeps_its_layout_and_needs_no_example(tmp_path):
+    model, path = Classifier(), tmp_path / "own.onnx"
+    export_onnx(model, path, sequence=True)
+    assert model.training
+    assert type(model.gru).__base__ is nn.GRU
+    assert [value.shape for value in open_session(path).get_inputs()] == [["batch", 3, "time"]]
+    assert {"GRU", "Scan"} <= {*operators(path)}
+    assert_matches(path, model.eval(), torch.randn(1, 3, 3), torch.randn(4, 3, 51))
+    with pytest.raises(InputError, match="sequence=True"):
+        export_onnx(model, path)
+
+
+class Tagger(nn.Module):
+    """Reads ids, and has a state argument with a learned start."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(9, 4), recurra.LSTM(4, 3, batch_first=True)
+        self.start = nn.Parameter(torch.randn(1, 1, 3))
+
+    def forward(self, ids, state=None):
+        if state is None:
+            state = self.start.repeat(1, ids.shape[0], 1), torch.zeros(1, ids.shape[0], 3)
+        y, state = self.lstm(self.embedding(ids), state)
+        return y.softmax(-1), state
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_a_users_state_is_carried_from_call_to_call(sequence, tmp_path):
+    model, path, ids = Tagger(), tmp_path / "own.onnx", torch.randint(9, (3, 10))
+    export_onnx(model, path, sequence=sequence)
+    session = open_session(path)
+    assert names(session.get_inputs()) == ["x", "state.h", "state.c"]
+    pieces = run_in_pieces(session, ids.split([1, 9], 1) if sequence else ids.unbind(1))
+    torch.testing.assert_close((torch.cat if sequence else torch.stack)(pieces, 1), model(ids)[0].detach())
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = recurra.GRUCell(6, 4), nn.Linear(4, 2)
+
+    def forward(self, frames):
+        h, outputs = None, []
+        for frame in frames.unbind(1):
+            h = self.cell(frame.mT.reshape(frame.shape[0], 6) * frame[:, 1, 2:], h)
+            outputs.append(self.head(h))
+        return torch.stack(outputs, 1)
+
+
+def test_a_loop_over_a_cell_is_not_unrolled(tmp_path):
+    model, path = Looping(), tmp_path / "own.onnx"
+    with pytest.raises(InputError, match="example="):
+        export_onnx(model, path, sequence=True)
+    with pytest.raises(InputError, match="fails on the example"):
+        export_onnx(model, path, sequence=True, example=torch.zeros(1, 1, 5))
+    export_onnx(model, path, sequence=True, example=torch.zeros(1, 1, 2, 3))
+    assert names(open_session(path).get_inputs()) == ["x"]
+    assert_matches(path, model, torch.randn(1, 1, 2, 3), torch.randn(3, 30, 2, 3))
+
+
+@pytest.mark.parametrize("cuts", [lambda steps: steps > 100, lambda steps: steps % 2, lambda steps: steps < 5])
+def test_a_module_that_branches_on_the_length_is_refused(cuts, tmp_path):
+    class Cutting(nn.Sequential):
+        def forward(self, x):
+            return self[0](x[1:] if cuts(x.shape[0]) else x)[0]
+
+    with pytest.raises(InputError, match="branches"):
+        export_onnx(Cutting(recurra.GRU(2, 3)), tmp_path / "own.onnx", sequence=True, example=torch.zeros(10, 1, 2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_state_that_the_graph_cannot_hold_is_refused(tmp_path):
+    class Keeping(nn.Sequential):
+        h = None
+
+        def forward(self, x):
+            y, self.h = self[0](x, self.h)
+            return y
+
+    with pytest.raises(InputError, match="keeps a state"):
+        export_onnx(Keeping(recurra.GRU(2, 3)), tmp_path / "own.onnx", sequence=True)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("layer", [recurra.RNN, recurra.mLSTM])
+def test_pytorchs_own_exporter_keeps_the_loop_over_time(tmp_path):
+    model, path = recurra.sLSTM(4, 4, batch_first=True).eval(), tmp_path / "traced.onnx"
+    torch.onnx.export(model, (example(model, 2, 3),), path, dynamic_shapes=({0: "batch", 1: "time"},), verbose=False)
+    x = example(model, 3, 7)
+    found = open_session(path).run(None, {"input": x.numpy()})[0]
+    torch.testing.assert_close(torch.tensor(found), run(model, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [recurra.sLSTM, recurra.mLSTM])
 def test_pytorchs_own_exporter_is_never_silently_wrong(layer, tmp_path):
     """A trace of one step looks valid for any length, so its graph itself has to refuse the others."""
     model, path = layer(4, 4, batch_first=True).eval(), tmp_path / "traced.onnx"

@@ -12,7 +12,9 @@ from recurra.errors import InputError
 def export(
     source: Annotated[str, Argument(metavar="MODEL", help="A model folder, an official xLSTM checkpoint or a hub id.")],
     onnx: Annotated[Path | None, Option(metavar="FILE", help="Write one step, with explicit state, as ONNX.")] = None,
-    sequence: Annotated[bool, Option("--sequence", help="Make the ONNX graph take whole sequences.")] = False,
+    sequence: Annotated[
+        bool, Option("--sequence", help="Make the ONNX graph take whole sequences, as a bidirectional model needs.")
+    ] = False,
     transformers: Annotated[
         Path | None, Option(metavar="DIR", help="Write a large-variant language model in transformers' format.")
     ] = None,

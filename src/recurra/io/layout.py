@@ -16,7 +16,6 @@ from recurra.nn.description import check_shapes
 Shape = tuple[int, ...]
 
 
-
 def stack_rows(*tensors: Tensor) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
