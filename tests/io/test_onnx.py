@@ -153,7 +153,7 @@ class Classifier(nn.Module):
 
     def forward(self, x):
         y, _ = self.gru(self.front(x).permute(2, 0, 1))
-        return self.own(y.transpose(0, 1))[0].mean(1)
+        return recurra.pool(self.own(y.transpose(0, 1))[0])
 
 
 def test_a_users_module_keeps_its_layout_and_needs_no_example(tmp_path):
@@ -215,6 +215,21 @@ def test_a_loop_over_a_cell_is_not_unrolled(tmp_path):
     export_onnx(model, path, sequence=True, example=torch.zeros(1, 1, 2, 3))
     assert names(open_session(path).get_inputs()) == ["x"]
     assert_matches(path, model, torch.randn(1, 1, 2, 3), torch.randn(3, 30, 2, 3))
+
+
+def test_a_backbone_that_loops_in_python_takes_any_length(tmp_path):
+    class StepByStep(recurra.LSTM):
+        def forward(self, x, state=None, lengths=None, resets=None):
+            outputs = []
+            for step in x.split(1):
+                y, state = super().forward(step, state, lengths)
+                outputs.append(y)
+            return torch.cat(outputs), state
+
+    model, path = recurra.LanguageModel(9, StepByStep(3, 4)), tmp_path / "own.onnx"
+    export_onnx(model, path, sequence=True)
+    assert names(open_session(path).get_inputs()) == ["ids", "state.h", "state.c"]
+    assert_matches(path, lambda ids: model(ids)[0], example(model, 3, 20))
 
 
 @pytest.mark.parametrize("cuts", [lambda steps: steps > 100, lambda steps: steps % 2, lambda steps: steps < 5])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recurra import storage
 from recurra.errors import InputError, require
-from recurra.io.onnx.graphs import Graph, graph_of
+from recurra.io.onnx.graphs import Graph, graphs_of
 from recurra.io.onnx.operators import store_weights
 from recurra.io.saving import unwrap
 from recurra.nn.classic.conversion import from_torch
@@ -44,8 +44,7 @@ def export_onnx(
             raise InputError(f"example must be a tensor that the module takes as its input, got {describe(example)}")
         example = example.detach().to("cpu", torch.float32 if example.is_floating_point() else None)
     with plain_inference(torch.empty(0, device="cpu")), use_backend("reference"):
-        graph = graph_of(_exportable_copy(unwrap(model)), example, sequence)
-        program = _translate(graph)
+        graph, program = _first_that_translates(graphs_of(_exportable_copy(unwrap(model)), example, sequence))
     store_weights(program.model)
     _tidy(program.model)
     program.model.metadata_props["initial_state"] = json.dumps(graph.initial_values())
@@ -64,6 +63,16 @@ def _exportable_copy(model: Any) -> nn.Module:
         x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in model.state_dict().values()
     )
     return from_torch(copy_for_inference(model, share_weights=ready), inplace=True).cpu().float()
+
+
+def _first_that_translates(graphs: Iterator[Graph]) -> tuple[Graph, Any]:
+    refusals = []
+    for graph in graphs:
+        try:
+            return graph, _translate(graph)
+        except InputError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 def _translate(graph: Graph) -> Any:

@@ -41,7 +41,7 @@ class Graph(nn.Module):
         field_names: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self.model, self.call, self.x, self.axes, self.initial = model, call, x, axes, start(x)
+        self.model, self.call, self.x, self.axes, self.start, self.initial = model, call, x, axes, start, start(x)
         self.batch_axis = next((axis for axis, name in axes.items() if name == "batch"), None)
         (y, final), calls = calls_during(model, lambda: call(x.clone(), self.initial))
         if not state_tensors(y):
@@ -122,14 +122,23 @@ def _named(value: Any, name: str, calls: Sequence[Call]) -> Iterator[tuple[str, 
         yield from _named(dict(zip(keys, value, strict=True)), name, calls)
 
 
-def graph_of(model: Any, example: Tensor | None, sequence: bool) -> Graph:
-    if not sequence and any(getattr(part, "bidirectional", False) for part in model.modules()):
-        raise InputError(
-            "a bidirectional model cannot run one step at a time: export it with sequence=True (--sequence)"
-        )
-    if declares_its_call(model):
-        step = torch.zeros(ROWS).long() if isinstance(model, LanguageModel) else torch.zeros(ROWS, model.input_size)
-        return _declared_graph(Stream.declared(model), step, sequence)
+def graphs_of(model: Any, example: Tensor | None, sequence: bool) -> Iterator[Graph]:
+    """The forms in which the model may be exported, best first."""
+    bidirectional = any(getattr(part, "bidirectional", False) for part in model.modules())
+    if bidirectional and not sequence:
+        raise InputError("a bidirectional model cannot run one step at a time: give sequence=True, or --sequence")
+    if not declares_its_call(model):
+        yield _users_graph(model, example, sequence)
+        return
+    stream = Stream.declared(model)
+    step = torch.zeros(ROWS).long() if isinstance(model, LanguageModel) else torch.zeros(ROWS, model.input_size)
+    if sequence and stream.time_axis is not None:
+        yield _batch_first_graph(stream, stream.time_axis, step)
+    if not bidirectional:  # This also suits a subclass or a backbone that loops over time in Python.
+        yield _looped(_step_graph(stream, step)) if sequence else _step_graph(stream, step)
+
+
+def _users_graph(model: nn.Module, example: Tensor | None, sequence: bool) -> Graph:
     _, *others = inspect.signature(model.forward).parameters.values()
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     more = (None,) if others and others[0].default is others[0].empty and others[0].kind not in variadic else ()
@@ -143,12 +152,8 @@ def _step_graph(stream: Stream, step: Tensor) -> Graph:
     return Graph(stream.module, stream.step, step, {0: "batch"}, stream.initial_state)
 
 
-def _declared_graph(stream: Stream, step: Tensor, sequence: bool) -> Graph:
-    """A cell, layer, network or language model. Its graph is batch first, whatever its own layout."""
-    if not sequence:
-        return _step_graph(stream, step)
-    if (time_axis := stream.time_axis) is None:
-        return _looped(_step_graph(stream, step), stream)
+def _batch_first_graph(stream: Stream, time_axis: int, step: Tensor) -> Graph:
+    """A layer, network or language model on whole sequences, whatever its own layout."""
 
     def call(x: Tensor, state: Any) -> tuple[Tensor, Any]:
         y, state = stream.call(x.transpose(1, time_axis), state)
@@ -172,14 +177,13 @@ def _stepped_graph(model: nn.Module, found: Input, sequence: bool) -> Graph:
     if not same(stream.initial_state(step), stream.initial_state(varied(step))):
         raise InputError(f"{type(model).__name__} makes its first state from its input, which a step's graph cannot do")
     graph = _step_graph(stream, step)
-    return _looped(graph, stream) if sequence else graph
+    return _looped(graph, None if stream.time_axis is None else stream) if sequence else graph
 
 
-def _looped(step: Graph, stream: Stream) -> Graph:
-    """The graph of a step, in a loop over time. If the module reads sequences, it keeps its layout and its results."""
-    reads_sequences = stream.time_axis is not None
-    time_axis = 1 if stream.time_axis is None else stream.time_axis
-    hides_state = reads_sequences and not stream.passes_state
+def _looped(step: Graph, like: Stream | None = None) -> Graph:
+    """The graph of a step in a loop over time: batch first, or with the layout and the results of `like`."""
+    time_axis = 1 if like is None or like.time_axis is None else like.time_axis
+    hides_state = like is not None and not like.passes_state
 
     def call(x: Tensor, state: Any) -> tuple[Tensor, Any]:
         x = x.transpose(1, time_axis)
@@ -190,17 +194,17 @@ def _looped(step: Graph, stream: Stream) -> Graph:
             return torch.func.functional_call(step, dict(zip(weights, values, strict=True)), ([x, *fields],))
 
         y, *fields = over_time(body, first, [x], list(weights.values()))
-        if reads_sequences:
-            y = y[:, -1] if stream.output_time_axis is None else y.movedim(1, stream.output_time_axis)
+        if like is not None:
+            y = y[:, -1] if like.output_time_axis is None else y.movedim(1, like.output_time_axis)
         final = iter(fields)
-        return y, () if hides_state else map_state(lambda like: next(final) if like.numel() else like, state)
+        return y, () if hides_state else map_state(lambda field: next(final) if field.numel() else field, state)
 
     def start(x: Tensor) -> Any:
-        return () if hides_state else stream.initial_state(x.select(time_axis, 0))
+        return () if hides_state else step.start(x.select(time_axis, 0))
 
     x = torch.stack([step.x] * _STEPS, time_axis)
     axes = {1 - time_axis: "batch", time_axis: "time"}
-    return Graph(stream.module, call, x, axes, start, () if hides_state else list(step.fields))
+    return Graph(step.model, call, x, axes, start, () if hides_state else list(step.fields))
 
 
 def _whole_graph(model: nn.Module, found: Input, more: tuple) -> Graph:

@@ -50,7 +50,7 @@ def calls_during(module: nn.Module, run: Callable[[], Any]) -> tuple[Any, list[C
         calls.append(Call(part, [*args, *kwargs.values()][0], result if isinstance(part, RowWeights) else result[1]))
 
     with ExitStack() as hooks:
-        for part in {inner for part in module.modules() for inner in recurrent_parts(part)}:
+        for part in {inner for outer in module.modules() for inner in recurrent_parts(outer)}:
             hooks.enter_context(part.register_forward_hook(note, with_kwargs=True))
         return run(), calls
 
