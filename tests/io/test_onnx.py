@@ -197,12 +197,13 @@ class Looping(nn.Module):
     def __init__(self):
         super().__init__()
         self.cell, self.head = recurra.GRUCell(6, 4), nn.Linear(4, 2)
+        self.offset = torch.tensor([1.0, -1.0])
 
     def forward(self, frames):
         h, outputs = None, []
         for frame in frames.unbind(1):
             h = self.cell(frame.mT.reshape(frame.shape[0], 6) * frame[:, 1, 2:], h)
-            outputs.append(self.head(h))
+            outputs.append(self.head(h) + self.offset)
         return torch.stack(outputs, 1)
 
 
@@ -215,6 +216,22 @@ def test_a_loop_over_a_cell_is_not_unrolled(tmp_path):
     export_onnx(model, path, sequence=True, example=torch.zeros(1, 1, 2, 3))
     assert names(open_session(path).get_inputs()) == ["x"]
     assert_matches(path, model, torch.randn(1, 1, 2, 3), torch.randn(3, 30, 2, 3))
+
+
+def test_a_cell_may_hold_tensors_of_its_own(tmp_path):
+    rate = torch.tensor(0.3)
+
+    class Scaled(recurra.Cell):
+        input_terms = recurrent_terms = 1
+
+        @staticmethod
+        def update(input_terms, recurrent_terms, state, unit_params):
+            return ((input_terms[0] + rate * recurrent_terms[0] * torch.tensor([1.0, 2, 3])).softmax(-1),)
+
+    with pytest.warns(UserWarning, match="cannot be fused"):
+        model = recurra.Recurrent(Scaled, 2, 3, gradient_clip=1.0)
+    export_onnx(model, tmp_path / "own.onnx", sequence=True)
+    assert_matches(tmp_path / "own.onnx", lambda x: run(model, x), example(model, 3, 20))
 
 
 def test_a_backbone_that_loops_in_python_takes_any_length(tmp_path):

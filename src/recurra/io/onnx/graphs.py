@@ -193,7 +193,7 @@ def _looped(step: Graph, like: Stream | None = None) -> Graph:
         def body(fields: Sequence[Tensor], x: Tensor, *values: Tensor) -> Sequence[Tensor]:
             return torch.func.functional_call(step, dict(zip(weights, values, strict=True)), ([x, *fields],))
 
-        y, *fields = over_time(body, first, [x], list(weights.values()))
+        y, *fields = over_time(body, first, [x], list(weights.values()), users_code=True)
         if like is not None:
             y = y[:, -1] if like.output_time_axis is None else y.movedim(1, like.output_time_axis)
         final = iter(fields)

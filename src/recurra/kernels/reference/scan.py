@@ -58,7 +58,8 @@ def scan(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, ...]
             return terms[..., : heads * widths[0]].to(x.dtype), *fields
         real = None if lengths is None else sequences.real_steps(terms, lengths)
         weights = [w if w is None else w.to(dtype) for w in (recurrent_weight, recurrent_bias, projection, unit_params)]
-        y, *fields = sequences.over_time(partial(_step, options), fields, (terms, real, resets), weights)
+        step = partial(_step, options)
+        y, *fields = sequences.over_time(step, fields, (terms, real, resets), weights, users_code=not cell.built_in)
         y = fill_padding(y, lengths)
     return (sequences.reverse(y, lengths) if reverse else y).to(x.dtype), *fields
 

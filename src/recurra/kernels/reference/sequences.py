@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Takes the state's fields, one step of each sequence, and the constants. Returns the output and the new fields.
 Step = Callable[..., Sequence[Tensor]]
@@ -66,15 +69,25 @@ def pin_length(x: Tensor) -> Tensor:
 
 
 def over_time(
-    step: Step, state: Sequence[Tensor], sequences: Sequence[Tensor | None], constants: Sequence[Tensor | None] = ()
+    step: Step,
+    state: Sequence[Tensor],
+    sequences: Sequence[Tensor | None],
+    constants: Sequence[Tensor | None] = (),
+    *,
+    users_code: bool = False,
 ) -> tuple[Tensor, ...]:
     """Run `step` along `sequences` (B, T, ...), with T at least 1. Return its outputs (B, T, ...) and the last state.
 
-    An exported step is traced apart from its caller, so it must take every tensor, and the batch size, from its
-    arguments.
+    An exported step is traced apart from its caller, so it must take the batch size and every tensor from its
+    arguments. If it runs `users_code`, its other tensors are found and made arguments.
     """
     steps = next(x.shape[1] for x in sequences if x is not None)
     if keeps_loop(steps):
+        if users_code and not torch.compiler.is_dynamo_compiling():
+            step, outside = _with_outside_tensors(
+                step, state, [x if x is None else x[:, 0] for x in sequences], constants
+            )
+            constants = [*constants, *outside]
         return _as_one_operator(step, state, sequences, constants)
     outputs = []
     for inputs in zip(*[[None] * steps if x is None else x.unbind(1) for x in sequences], strict=True):
@@ -112,6 +125,49 @@ def _as_one_operator(
     else:
         *final, y = scan_op(body, fresh(state), time_first, shared)
     return y.transpose(0, 1), *final
+
+
+class _OutsideTensors(TorchFunctionMode):
+    """Lists the tensors that code writes out or reads from elsewhere, in order, and swaps in any `stand_ins`."""
+
+    def __init__(self, arguments: Any, stand_ins: Sequence[Tensor] | None = None) -> None:
+        super().__init__()
+        self.found: list[Tensor] = []
+        self._stand_ins, self._known = stand_ins, {id(x): (x, x) for x in tree_leaves(arguments)}
+
+    def _swap(self, x: Tensor) -> Tensor:
+        if id(x) not in self._known:
+            self._known[id(x)] = x, x if self._stand_ins is None else self._stand_ins[len(self.found)]
+            self.found.append(x)
+        return self._known[id(x)][1]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        literal = function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor)
+        if literal and self._stand_ins is not None:
+            self.found.append(self._stand_ins[len(self.found)])
+            result = self.found[-1].clone()
+        else:
+            args, kwargs = tree_map_only(Tensor, self._swap, (args, kwargs or {}))
+            result = function(*args, **kwargs)
+            if literal:
+                self.found.append(result.clone())
+        self._known |= {id(x): (x, x) for x in tree_leaves(result) if isinstance(x, Tensor)}
+        return result
+
+
+def _with_outside_tensors(
+    step: Step, state: Sequence[Tensor], inputs: Sequence[Tensor | None], constants: Sequence[Tensor | None]
+) -> tuple[Step, list[Tensor]]:
+    """A step that takes its outside tensors as further arguments, and those. The scan operator cannot hold any."""
+    count = len(inputs) + len(constants)
+    with _OutsideTensors((state, inputs, constants)) as trial:
+        step(state, *inputs, *constants)
+
+    def closed_step(fields: Sequence[Tensor], *tensors: Any) -> Sequence[Tensor]:
+        with _OutsideTensors((fields, tensors), tensors[count:]):
+            return step(fields, *tensors[:count])
+
+    return closed_step, trial.found
 
 
 def state_dtype(x: Tensor) -> torch.dtype:
