@@ -59,9 +59,7 @@ def _exportable_copy(model: Any) -> nn.Module:
             "ONNX export takes recurra's cells, layers, networks and language models, or a module that holds some, "
             f"not a {type(model).__module__}.{type(model).__name__}. recurra.from_torch converts torch.nn's"
         )
-    ready = all(
-        x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in model.state_dict().values()
-    )
+    ready = all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in model.parameters())
     return from_torch(copy_for_inference(model, share_weights=ready), inplace=True).cpu().float()
 
 
