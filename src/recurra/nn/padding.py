@@ -45,7 +45,7 @@ def pool(y: Tensor, lengths: Lengths = None, mode: str = "mean", *, batch_first:
     y = y.transpose(0, 1) if batch_first is False else y
     check_choice("mode", mode, ("mean", "max", "last"))
     padded = check_lengths(lengths, y)
-    counts = torch.full((len(y),), y.shape[1], device=y.device) if padded is None else padded
+    counts = torch.full(y.shape[:1], y.shape[1], device=y.device) if padded is None else padded
     if not y.shape[1]:
         return y.sum(1)
     if mode == "mean":
@@ -53,7 +53,7 @@ def pool(y: Tensor, lengths: Lengths = None, mode: str = "mean", *, batch_first:
         return (total / counts.clamp(min=1)[:, None]).to(y.dtype)
     if mode == "max":
         return choose(counts > 0, fill_padding(y, padded, -torch.inf).amax(1), 0)
-    return choose(counts > 0, y[torch.arange(len(y), device=y.device), counts - 1], 0)
+    return choose(counts > 0, y[torch.arange(y.shape[0], device=y.device), counts - 1], 0)
 
 
 def group_by_length(lengths: Sequence[int] | Tensor, max_steps: int, *, shuffle: bool = False) -> list[list[int]]:

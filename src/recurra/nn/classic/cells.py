@@ -26,6 +26,8 @@ from recurra.ops.checks import state_fields
 def _forward(module: Any, cell: TracedCell | None, input: Tensor, hx: Any) -> Any:
     if cell is None or not module.hidden_size or torch_is_better(cell, module.hidden_size, input):
         return module._original.forward(module, input, hx)
+    if type(input) is not Tensor and isinstance(input, Proxy):
+        return as_fx_leaf(module, input, hx)
     stored = module._parameters
     if len(stored) == 4 and not torch.compiler.is_compiling() and stored.keys() == _NAMES:
         weights = stored["weight_ih"], stored["weight_hh"], stored["bias_ih"], stored["bias_hh"]
@@ -35,8 +37,6 @@ def _forward(module: Any, cell: TracedCell | None, input: Tensor, hx: Any) -> An
         state = (None,) * len(cell.initial) if hx is None else state_fields(hx, cell.cell.state)
         results = step(module, cell, input, state, weights)
     except (TypeError, ValueError) as refusal:
-        if isinstance(input, Proxy):
-            return as_fx_leaf(module, input, hx)
         return ask_torch(lambda *arguments: module._original.forward(module, *arguments), input, hx, refusal)
     if input.dtype is not torch.float32 or torch._C._is_any_autocast_enabled():
         results = with_torch_dtypes(module, input, state, weights[0], results)

@@ -2,7 +2,7 @@
 
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -69,12 +69,18 @@ class DropIn(metaclass=_EqualToOriginal):
         super().register_buffer(name, tensor, persistent)  # type: ignore[misc]
 
     def __prepare_scriptable__(self) -> Any:
-        """TorchScript gets torch.nn's class, around the same attributes."""
-        if not type(self).forward.__module__.startswith(__package__):  # type: ignore[attr-defined]
-            return self
-        twin = object.__new__(self._original)
-        twin.__dict__ = self.__dict__
-        return twin
+        """TorchScript can compile only torch.nn's class, so the module takes that until it is next called."""
+        if type(self).forward.__module__.startswith(__package__):  # type: ignore[attr-defined]
+            restoring = partial(_restore_and_call, self, type(self), vars(self).get("_compiled_call_impl"))
+            vars(self)["_compiled_call_impl"], self.__class__ = restoring, self._original  # type: ignore[assignment]
+        return self
+
+
+def _restore_and_call(module: nn.Module, kind: type, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    module.__class__ = kind
+    del vars(module)["_compiled_call_impl"]
+    vars(module).update({"_compiled_call_impl": compiled} if compiled else {})
+    return module(*args, **kwargs)
 
 
 def _make_room(module: Any, registry: str, name: str) -> None:

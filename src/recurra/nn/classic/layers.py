@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from recurra.equations import cells
+from recurra.kernels.reference.sequences import is_exporting, keeps_loop
 from recurra.kernels.traced import trace_cell
-from recurra.nn.classic import dynamo
 from recurra.nn.classic.drop_in import (
     DropIn,
     Overridable,
@@ -33,7 +33,6 @@ CELLS = {
     "GRU": trace_cell(cells.GRU),
     "LSTM": trace_cell(cells.LSTM),
 }
-dynamo.admit_drop_ins()
 
 
 def _weights(layer: Any) -> Sequence[Tensor]:
@@ -71,8 +70,16 @@ def _run(layer: Any, x: Tensor, hx: Any, lengths: Tensor | None, resets: Tensor 
     return with_torch_dtypes(layer, x, state, weights[0], results)
 
 
+def _exports_any_length(layer: Any, input: Any) -> bool:
+    """Whether `torch.export` is asked for a dynamic length, which torch.nn's operators fix. ONNX has its own."""
+    if not (is_exporting() and isinstance(input, Tensor)) or torch.onnx.is_in_onnx_export():
+        return False
+    return keeps_loop(input.shape[int(layer.batch_first and input.ndim == 3)])
+
+
 def _forward(layer: Any, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None) -> Any:
-    if lengths is None and resets is None and torch_is_better(CELLS[layer.mode], layer.hidden_size, input):
+    plain = lengths is None and resets is None
+    if plain and torch_is_better(CELLS[layer.mode], layer.hidden_size, input) and not _exports_any_length(layer, input):
         return layer._original.forward(layer, input, hx)
     try:
         results = call_layer(layer, _run, input, hx, lengths, resets)

@@ -1,10 +1,15 @@
-"""Let `torch.compile` trace our layers.
+"""The two places where PyTorch's tools turn a subclass away, and where they are taught to take ours.
+
+Each change applies to our classes alone. If a release moves these names, it is left out.
 
 Dynamo refuses every instance of torch.nn's recurrent layers unless its option `allow_rnn` is set. Setting that for good
 would change how torch.nn's own layers compile, so it is set only while Dynamo looks at one of ours. Importing Dynamo
-takes seconds, so the change waits until someone else does. If a release moves these names, the graph merely breaks.
+takes seconds, so the change waits until someone else does.
+
+`quantize_dynamic` picks the cells to quantise by equality of their types, and then compares those by identity.
 """
 
+import copy
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -15,7 +20,7 @@ from recurra.nn.classic.drop_in import DropIn
 _BUILDER = "torch._dynamo.variables.builder"
 
 
-def _admit_drop_ins(builder: Any) -> None:
+def _adapt_dynamo(builder: Any) -> None:
     wrap_module = getattr(getattr(builder, "VariableBuilder", None), "wrap_module", None)
     if wrap_module is None or not hasattr(getattr(builder, "config", None), "allow_rnn"):
         return
@@ -40,14 +45,30 @@ class _WhenImported:
 
             def run_and_adapt(module: ModuleType) -> None:
                 run(module)
-                _admit_drop_ins(module)
+                _adapt_dynamo(module)
 
             loader.exec_module = run_and_adapt
         return spec
 
 
+def _adapt_quantized_cells() -> None:
+    base: Any = getattr(sys.modules.get("torch.ao.nn.quantized.dynamic.modules.rnn"), "RNNCellBase", None)
+    from_float = getattr(getattr(base, "from_float", None), "__func__", None)
+    if from_float is None:
+        return
+
+    def from_any_cell(cls: type, mod: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(mod, DropIn):
+            mod = copy.copy(mod)
+            mod.__class__ = mod._original
+        return from_float(cls, mod, *args, **kwargs)
+
+    base.from_float = classmethod(from_any_cell)
+
+
 def admit_drop_ins() -> None:
+    _adapt_quantized_cells()
     if _BUILDER in sys.modules:
-        _admit_drop_ins(sys.modules[_BUILDER])
+        _adapt_dynamo(sys.modules[_BUILDER])
     else:
         sys.meta_path.insert(0, _WhenImported())
