@@ -15,7 +15,7 @@ _EXPORTS = {
         *["RNNCell", "GRUCell", "LSTMCell", "XLSTMCell", "LSTMState", "XLSTMState"],
         *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "xLSTM", "LanguageModel", "Stepper"],
         *["detach_state", "move_state", "select_rows", "from_torch", "to_torch"],
-        *["pad", "pool", "group_by_length", "beam_search"],
+        *["pad", "pool", "group_by_length", "states_over_time", "beam_search"],
     ],
     "tables": ["read_table"],
     "forecast": ["Forecaster"],

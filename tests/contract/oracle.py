@@ -115,9 +115,19 @@ def _step_of(layer, weight):
         return partial(slstm_step, layer.forget_gate)
     if isinstance(layer, recurra.GRU | recurra.LSTM):
         return gru_step if isinstance(layer, recurra.GRU) else lstm_step
-    cell = layer.cell  # A user's cell is its own equation.
-    units = cell.UnitParams(*map(weight, cell.unit_params))
-    return lambda x, r, state: tree_leaves(cell.update(x, r, cell.State(*state), units))
+    cell = layer.cell  # A user's cell is its own equation, for one head.
+
+    def step(x, r, state):
+        def head(index):
+            x_h, r_h, state_h, units = (
+                [value.chunk(layer.num_heads)[index] for value in values]
+                for values in (x, r, state, map(weight, cell.unit_params))
+            )
+            return tree_leaves(cell.update(x_h, r_h, cell.State(*state_h), cell.UnitParams(*units)))
+
+        return [torch.cat(parts) for parts in zip(*map(head, range(layer.num_heads)), strict=True)]
+
+    return step
 
 
 def _initial_values(layer):
@@ -126,12 +136,13 @@ def _initial_values(layer):
     return layer.cell.state.values()
 
 
-def _cell_direction(layer, index, x, state):
+def cell_direction(layer, index, x, state, weights=None):
     number, backward = divmod(index, 1 + layer.bidirectional)
     heads, hidden, outputs = getattr(layer, "num_heads", 1), layer.hidden_size, []
 
     def weight(name):
-        return getattr(layer, f"{name}_l{number}{'_reverse' * backward}", None)
+        name = f"{name}_l{number}{'_reverse' * backward}"
+        return (weights or {}).get(name, getattr(layer, name, None))
 
     def by_term(values):
         return values.view(heads, -1, hidden // heads).transpose(0, 1).flatten(1)
@@ -161,7 +172,7 @@ def _mlstm_direction(layer, index, x, state):
 
 
 def _layer(layer, x, state, lengths, resets):
-    direction = _mlstm_direction if isinstance(layer, recurra.mLSTM) else _cell_direction
+    direction = _mlstm_direction if isinstance(layer, recurra.mLSTM) else cell_direction
     state, finals = (state,) if isinstance(state, torch.Tensor) else state, []
     for _ in range(layer.num_layers):
         outputs = []

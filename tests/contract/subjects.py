@@ -44,14 +44,38 @@ class MinimalGRU(recurra.Cell):
         return ((1 - z) * state.h + z * torch.tanh(x[1]),)
 
 
-class Normed(recurra.Cell):
-    """It is not pointwise, so it cannot be fused."""
+class LayerNormLSTM(recurra.Cell):
+    input_terms = recurrent_terms = 4
+    state = {"h": 0.0, "c": 0.0}  # noqa: RUF012
+    unit_params = {"gain": 1.0, "shift": 0.1}  # noqa: RUF012
+
+    @staticmethod
+    def update(x, r, state, unit):
+        i, f, g, o = (functional.layer_norm(a + b, a.shape[-1:], eps=0.1) for a, b in zip(x, r, strict=True))
+        c = torch.sigmoid(f) * state.c + torch.sigmoid(i) * torch.tanh(g)
+        return torch.sigmoid(o) * torch.tanh(functional.layer_norm(c, c.shape[-1:], unit.gain, unit.shift, 0.1)), c
+
+
+class NormalisedGRU(recurra.Cell):
+    """It has an RMS norm, a softmax and a mean."""
+
+    input_terms, recurrent_terms = 2, 2
+
+    @staticmethod
+    def update(x, r, state, unit):
+        keep = torch.softmax(x[0] + r[0], -1)
+        candidate = functional.rms_norm(x[1] + r[1] - r[1].mean(-1, keepdim=True), keep.shape[-1:], eps=0.1)
+        return (torch.lerp(candidate, state.h, keep),)
+
+
+class Rolled(recurra.Cell):
+    """A unit reads its neighbour, so it cannot be fused."""
 
     input_terms, recurrent_terms = 2, 1
 
     @staticmethod
     def update(x, r, state, unit):
-        return (torch.tanh(functional.layer_norm(x[1] + r[0], r[0].shape[-1:])) * torch.sigmoid(x[0]),)
+        return (torch.tanh((x[1] + r[0]).roll(1, -1)) * torch.sigmoid(x[0]),)
 
 
 class ScalarOperation(nn.Module):
@@ -106,7 +130,7 @@ class MatrixOperation(nn.Module):
 
 def layer(kind, input_size=5, hidden_size=6, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Normed.update cannot be fused")
+        warnings.filterwarnings("ignore", "Rolled.update cannot be fused")
         return kind(input_size, hidden_size, batch_first=True, **options)
 
 
@@ -138,7 +162,9 @@ LAYERS = {
     "mLSTM-exp": partial(layer, recurra.mLSTM, forget_gate="exp", proj_size=4, num_layers=2),
     "peephole": own(Peephole, num_heads=2),
     "minimal-GRU": own(MinimalGRU),
-    "unfused": own(Normed),
+    "layer-norm-LSTM": own(LayerNormLSTM, hidden_size=10, num_heads=2),
+    "normalised-GRU": own(NormalisedGRU),
+    "unfused": own(Rolled, num_heads=2),
 }
 NETWORKS = {
     "mLSTM-block": network,

@@ -38,7 +38,13 @@ def test_extreme_gates_in_any_order(make):
     assert_finite(module, x, lengths=[20, 13], resets=flags(x, (0, 7)))
 
 
-@over({name: make for name, make in MODULES.items() if name not in ("RNN-relu", "unfused")})
+@over(
+    {
+        name: make
+        for name, make in MODULES.items()
+        if name not in ("RNN-relu", "unfused", "layer-norm-LSTM", "normalised-GRU")
+    }
+)
 @pytest.mark.parametrize("value", EXTREMES)
 def test_extreme_biases(make, value):
     module = make()

@@ -35,14 +35,25 @@ class Unmixed(recurra.Cell):
         return (state.h + torch.sigmoid(x[1]) * (x[0] - state.h),)
 
 
+class Normalised(recurra.Cell):
+    """Sums over the width, and a mask."""
+
+    input_terms = recurrent_terms = 1
+    masks = {"kept": 0.5}  # noqa: RUF012
+
+    @staticmethod
+    def update(x, r, state, unit, context):
+        return (torch.softmax(x[0] + r[0], -1) * context.kept,)
+
+
 def mlstm(keys, values, dtype, batch, steps, device, training=True, forget_gate="sigmoid"):
     shapes = [(batch, steps if training else 1, 1, *width) for width in [(keys,), (keys,), (values,), (), ()]]
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=training) for shape in shapes]
     return ops.mlstm(*inputs, forget_gate=forget_gate)
 
 
-def layer(cell, width, dtype, batch, steps, device, training=True):
-    module = recurra.Recurrent(cell, 8, width, device=device, dtype=dtype).requires_grad_(training)
+def layer(cell, width, dtype, batch, steps, device, training=True, **options):
+    module = recurra.Recurrent(cell, 8, width, device=device, dtype=dtype, **options).requires_grad_(training)
     return module(torch.randn(steps, batch, 8, dtype=dtype, device=device))
 
 
@@ -58,5 +69,6 @@ CASES = {
     "gru-ragged-float32": partial(layer, GRU, 1000, torch.float32),
     "rnn-128-float16": partial(layer, RNN, 128, torch.float16, training=False),
     "every-primitive": partial(layer, EveryPrimitive, 5, torch.float32),
+    "sums-and-masks": partial(layer, Normalised, 100, torch.float32, recurrent_dropout=0.1, zoneout=0.1),
     "unmixed": partial(layer, Unmixed, 1024, torch.bfloat16),
 }

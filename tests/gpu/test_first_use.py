@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import recurra
 from recurra import ops
 from recurra.kernels import gpu
+from recurra.kernels.arguments import ScanInputs
 from recurra.ops import first_use, gpu_route
 from tests.gpu import cases
 from tests.gpu.oracle import assert_agrees
@@ -97,9 +98,8 @@ def test_a_wrong_gradient_is_caught(monkeypatch):
     from recurra.kernels.gpu import scan
 
     def backward(*arguments, sound=scan.backward):
-        gradients = sound(*arguments)
-        gradients[3] = gradients[3].mT
-        return gradients
+        gradients = ScanInputs.from_flat(sound(*arguments))
+        return gradients._replace(recurrent_weight=gradients.recurrent_weight.mT).flat()
 
     monkeypatch.setattr(scan, "backward", backward)
     assert_falls_back("gradient 3 differs", recurra.RNN(3, 4), [torch.randn(2, 1, 3)])

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import recurra
 from tests.contract.precision import assert_exact, assert_near
-from tests.contract.subjects import Peephole, flags, inputs, warm_state
+from tests.contract.subjects import NormalisedGRU, Peephole, flags, inputs, warm_state
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -76,16 +76,42 @@ def test_a_pointwise_cell_is_fused(name):
     assert_follows_its_equation(layer)
 
 
+ACROSS_UNITS = {
+    "layer norm": lambda p, unit: functional.layer_norm(p, (p.size(-1),), unit.gain, unit.shift),
+    "RMS norm": lambda p, unit: functional.rms_norm(p, p.shape[-1:], unit.gain) + unit.shift.mean(),
+    "softmax": lambda p, unit: p.softmax(-1) * unit.gain + 0.1 * p.log_softmax(-1) * unit.shift.softmax(0),
+    "by hand": lambda p, unit: (p - p.mean(-1).unsqueeze(-1)) / (p.std(-1, keepdim=True) + unit.gain) + unit.shift,
+    "biased variance": lambda p, unit: p / (p.var(-1, False, True) + unit.gain) + unit.shift,
+    "corrected variance": lambda p, unit: p / (p.var(-1, correction=2, keepdim=True) + unit.gain) + unit.shift,
+    "unit length": lambda p, unit: functional.normalize(p * unit.gain + unit.shift, dim=-1),
+    "range": lambda p, unit: p / (p.amax(-1, keepdim=True) - p.amin(-1, keepdim=True) + unit.gain) + unit.shift,
+    "the width itself": lambda p, unit: (p / p.shape[-1] if p.shape[-1] > 5 else p).tanh() * unit.gain + unit.shift,
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_UNITS)
+def test_sums_over_a_heads_units_are_fused(name):
+    function, units = ACROSS_UNITS[name], {"gain": 1.0, "shift": 0.1}
+    layer, warned = layer_of(lambda x, r, state, unit: function(x[0] + r[0], unit), unit_params=units)
+    layer.shift_l0.data.normal_()
+    assert not warned
+    assert_follows_its_equation(layer)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 32, 75])
+def test_they_hold_at_any_width(width):
+    layer = recurra.Recurrent(NormalisedGRU, 5, 2 * width, num_heads=2, batch_first=True)
+    assert layer._traced.fusable
+    assert_exact(layer, inputs(layer, 2, 2))
+
+
 UNFUSABLE = {
-    "layer norm": lambda p: functional.layer_norm(p, p.shape[-1:]),
-    "fixed width": lambda p: functional.layer_norm(p, (6,)),
-    "softmax": lambda p: p.softmax(-1),
+    "mean over the batch": lambda p: p.tanh() - 0 * p.mean(0),
     "rolled": lambda p: p.roll(1, -1).tanh(),
-    "scaled by width": lambda p: p / p.shape[-1],
     "outside tensor": lambda p: p.tanh() * torch.linspace(0, 1, 6, device=p.device),
     "branch": lambda p: p.tanh() if p.abs().max() > 0 else p,
     "sine": torch.sin,
-    "branch on the width": lambda p: torch.tanh(p / 4 if p.shape[-1] > 10 else p),
+    "branch on the first axis": lambda p: torch.tanh(p / 4 if p.shape[0] == 100 else p),
     "branch on the batch": lambda p: torch.tanh(p / 4 if len(p) == 100 else p),
     "branch on the size": lambda p: torch.tanh(p / 4 if p.size(-1) * p.numel() == 7 else p),
     "branch on NumPy's values": lambda p: torch.tanh(p / 4 if p.detach().cpu().numpy().max() > 100 else p),
@@ -136,7 +162,7 @@ def test_a_python_value_that_changes_reaches_old_layers_new_layers_and_steppers(
     write(0.9)
     assert_near(stepper(x[:, 0]), assert_exact(layer, x)["output 0"][:, 0])
     assert_exact(recurra.Recurrent(layer.cell, 5, 6, batch_first=True), x)
-    assert not warned and layer._traced.fusable
+    assert not warned and layer._trace_for(training=True).fusable
 
 
 def test_a_value_that_keeps_changing_unfuses_the_cell_with_a_warning():

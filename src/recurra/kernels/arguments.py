@@ -13,12 +13,18 @@ T = TypeVar("T")
 
 
 class ScanOptions(NamedTuple):
-    """How one direction of one layer runs. If `clip` is not 0, it bounds the gradient through the recurrent weight."""
+    """How one direction of one layer runs.
+
+    Attributes:
+        clip: If not 0, the bound on each element of the gradient that flows back through the recurrent weight.
+        every_field: Whether each head's output is all its fields side by side, and not only the first.
+    """
 
     cell: TracedCell
     heads: int = 1
     reverse: bool = False
     clip: float = 0.0
+    every_field: bool = False
 
 
 class ScanInputs(NamedTuple, Generic[T]):
@@ -26,6 +32,8 @@ class ScanInputs(NamedTuple, Generic[T]):
 
     Attributes:
         x: (B, T, I), or the input terms (B, T, H·terms·D) if there is no `input_weight`.
+        masks: (B, T, H·count·D), the cell's own.
+        feedback_mask: (B, T, H·P), which multiplies the previous output on its way to the recurrent weight.
         input_weight: (terms·D, I); one head only.
         input_bias: (H·terms·D,).
         recurrent_weight: (H, terms·D, P).
@@ -38,6 +46,8 @@ class ScanInputs(NamedTuple, Generic[T]):
     """
 
     x: T
+    masks: T | None = None
+    feedback_mask: T | None = None
     input_weight: T | None = None
     input_bias: T | None = None
     recurrent_weight: T | None = None
@@ -73,6 +83,11 @@ def state_widths(options: ScanOptions, inputs: ScanInputs) -> list[int]:
     width = options.heads * head_width(options, inputs)
     output = width if inputs.projection is None else inputs.projection.shape[0]
     return [output] + [width] * (len(options.cell.initial) - 1)
+
+
+def output_width(options: ScanOptions, inputs: ScanInputs) -> int:
+    widths = state_widths(options, inputs)
+    return sum(widths) if options.every_field else widths[0]
 
 
 class StackOptions(NamedTuple):

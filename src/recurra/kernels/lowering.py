@@ -1,4 +1,4 @@
-"""How PyTorch's pointwise operators are spelled in a program's primitives.
+"""How PyTorch's operators are spelled in a program's primitives.
 
 Operators not listed here go through PyTorch's own decompositions. Those take a second to import, so everything
 that the built-in equations reach is listed.
@@ -70,7 +70,9 @@ def _gelu_backward(gradient: Value, x: Value, approximate: str = "none") -> Valu
 
 
 _PRIMITIVES = ["neg", "abs", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "floor"]
-_COPIES = ["alias", "view_of", "broadcast_in_dim", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
+_COPIES = ["alias", "view_of", "clone", "detach", "lift_fresh", "_to_copy", "convert_element_type"]
+# These leave the elements in order, and the tracer refuses a shape in which they would mean something else.
+_COPIES += ["broadcast_in_dim", "expand", "squeeze", "unsqueeze", "view", "_unsafe_view"]
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: partial(Value, name) for name in [*_PRIMITIVES, "maximum", "minimum", "where", "eq", "lt", "le"]},
@@ -114,4 +116,26 @@ RULES: dict[str, Callable[..., Any]] = {
     "silu_backward": lambda gradient, x: gradient * sigmoid(x) * (1 + x * (1 - sigmoid(x))),
     "gelu": _gelu,
     "gelu_backward": _gelu_backward,
+}
+
+
+# Takes a value, and whether to sum it or to find its largest element, over the axes that the operator names.
+Reduce = Callable[[Value, str], Value]
+
+
+def _variance(reduce: Reduce, count: int, x: Value, correction: float) -> tuple[Value, Value]:
+    mean = reduce(x, "row_sum") * (1 / count)
+    offset, divisor = x - mean, count - correction
+    return reduce(offset * offset, "row_sum") * (1 / divisor if divisor > 0 else math.inf), mean
+
+
+# Each takes a `Reduce`, the number of elements that go into each result, the operand and any `correction`.
+REDUCTION_RULES: dict[str, Callable[..., Any]] = {
+    "sum": lambda reduce, count, x: reduce(x, "row_sum"),
+    "mean": lambda reduce, count, x: reduce(x, "row_sum") * (1 / count),
+    "amax": lambda reduce, count, x: reduce(x, "row_max"),
+    "amin": lambda reduce, count, x: -reduce(-x, "row_max"),
+    "var": lambda *arguments, **options: _variance(*arguments, **options)[0],
+    "std": lambda *arguments, **options: Value("sqrt", _variance(*arguments, **options)[0]),
+    "var_mean": _variance,
 }

@@ -1,9 +1,10 @@
-"""Straight-line pointwise programs: what the tracer produces and what the backends compile."""
+"""Straight-line programs on rows of units: what the tracer produces and what the backends compile."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+REDUCTIONS = ("row_sum", "row_max")
 
 
 class Program(NamedTuple):
@@ -12,11 +13,14 @@ class Program(NamedTuple):
     A step is `("constant", "0.5")` or a primitive and the numbers of its operands. The primitives are add, sub, mul,
     div, neg, abs, exp, expm1, log, log1p, logsigmoid, sigmoid, tanh, erf, sqrt, floor, maximum and minimum (which pass
     NaN on), lt, le and eq (which give 1 or 0) and where (which takes its second operand where the first is not 0).
+
+    Two more give every unit of a row the same number: row_sum and row_max. A program that has them is for one `width`.
     """
 
     inputs: int
     steps: tuple[tuple[Any, ...], ...]
     outputs: tuple[int, ...]
+    width: int | None = None
 
     def evaluate(self, inputs: Sequence[T], constant: Callable[[float], T], apply: Callable[..., T]) -> list[T]:
         """Run on values of any kind; `apply(primitive, *operands)` carries out one step."""
@@ -86,7 +90,7 @@ def as_value(x: Value | float) -> Value:
     return x if isinstance(x, Value) else Value("constant", repr(float(x)))
 
 
-def assemble(inputs: int, outputs: Sequence[Value]) -> Program:
+def assemble(inputs: int, outputs: Sequence[Value], width: int | None = None) -> Program:
     """Number the steps that `outputs` depend on, each distinct step once."""
     steps: dict[tuple[Any, ...], int] = {}
     numbers: dict[Value, int] = {}
@@ -100,4 +104,4 @@ def assemble(inputs: int, outputs: Sequence[Value]) -> Program:
         return numbers[value]
 
     results = tuple(map(number, outputs))
-    return Program(inputs, tuple(steps), results)
+    return Program(inputs, tuple(steps), results, width if any(step[0] in REDUCTIONS for step in steps) else None)

@@ -4,14 +4,14 @@ import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from recurra.equations import cells
-from recurra.equations.cell import Cell, apply_cell
+from recurra.equations.cell import Cell, apply_cell, takes_context
 from recurra.kernels.lowering import Unfusable
 from recurra.kernels.outside import OutsideValues, refusing_random_numbers
 from recurra.kernels.program import Program
@@ -24,7 +24,7 @@ _warned_of: WeakSet[type] = WeakSet()
 
 
 class Traced:
-    """A function with its `forward` and `backward` programs, whose last `unit_params` inputs have no row axis."""
+    """A function with its `forward` and `backward` programs, of whose inputs `unit_params` have no row axis."""
 
     forward: Program
     backward: Program
@@ -36,8 +36,22 @@ class Traced:
         REGISTRY[self.key] = self
 
 
+class Variant(NamedTuple):
+    """How a layer uses a cell.
+
+    Attributes:
+        width: That of a head, or None for a built-in cell, which works alike at any.
+        training: What an update that takes a context is told.
+        zoned_fields: The fields of the state that keep their old value wherever a last mask is not 0.
+    """
+
+    width: int | None = None
+    training: bool = False
+    zoned_fields: tuple[int, ...] = ()
+
+
 class TracedCell(Traced):
-    """The programs take input terms, recurrent terms, state and unit parameters, in that order.
+    """The programs take input terms, recurrent terms, state, unit parameters and `masks` masks, in that order.
 
     If `summed`, the cell only ever adds each recurrent term to its input term. The programs then take the sums and
     no recurrent terms, which halves what a scan stores.
@@ -45,17 +59,20 @@ class TracedCell(Traced):
     Python values that the update reads from elsewhere are constants in the programs, so `current` watches them.
     """
 
-    def __init__(self, cell: type[Cell], earlier_keys: frozenset[str] = frozenset()) -> None:
+    def __init__(self, cell: type[Cell], variant: Variant, earlier_keys: frozenset[str] = frozenset()) -> None:
         if not (isinstance(cell, type) and issubclass(cell, Cell)):
             raise TypeError(f"expected a subclass of recurra.Cell, got {cell!r}")
         if getattr(cell, "input_terms", 0) < 1 or cell.recurrent_terms < 0 or not cell.state:
             raise ValueError(f"{cell.__name__} needs input_terms >= 1, recurrent_terms >= 0 and a state field")
-        self.cell = cell
+        self.cell, self.variant, self.takes_context = cell, variant, takes_context(cell)
+        if cell.masks and not self.takes_context:
+            raise ValueError(f"{cell.__name__} declares masks, so its update needs a fifth parameter to receive them")
         self.input_terms, self.recurrent_terms = cell.input_terms, cell.recurrent_terms
         self.unit_params = len(cell.unit_params)
+        self.masks = len(cell.masks) * variant.training + bool(variant.zoned_fields)
         self.initial = tuple(map(float, cell.state.values()))
         self.summed = self.reads_output = False
-        self.built_in = cell.__module__ == cells.__name__
+        self.built_in = _is_built_in(cell)
         self._earlier_keys, self.outside = earlier_keys, None if self.built_in else OutsideValues(cell, "update")
         try:
             with refusing_random_numbers():
@@ -64,7 +81,7 @@ class TracedCell(Traced):
                 raise Unfusable("random numbers, the clock or a value that it changes")
             if len(earlier_keys | {self.key}) > _MOST_CHANGES:
                 raise Unfusable("a Python value that keeps changing")
-        except (Unfusable, RuntimeError) as error:  # PyTorch's own, if the update is written for one width or device.
+        except (Unfusable, RuntimeError) as error:  # PyTorch's own, if the update is written for one batch or device.
             self.fusable, self.outside = False, None
             cause = f"uses {error}" if isinstance(error, Unfusable) else f"fails on a small sample ({error})"
             if cell not in _warned_of:
@@ -76,17 +93,29 @@ class TracedCell(Traced):
         """This, or a new trace if a value that the update reads has changed."""
         if self.outside is None or not self.outside.changed():
             return self
-        return TracedCell(self.cell, self._earlier_keys | {self.key})
+        return TracedCell(self.cell, self.variant, self._earlier_keys | {self.key})
+
+    def apply(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The next state by the cell's own code, from one head's terms, state, unit parameters and masks."""
+        zoned, training = self.variant.zoned_fields, self.variant.training if self.takes_context else None
+        arguments = values[:-1] if zoned else values
+        # A user's update may work in place, and must not reach the caller's state or the earlier outputs.
+        new = apply_cell(self.cell, arguments if self.built_in else [value.clone() for value in arguments], training)
+        old = values[self.input_terms + self.recurrent_terms :]
+        return [torch.where(values[-1] > 0, old[n], field) if n in zoned else field for n, field in enumerate(new)]
 
     def _trace(self) -> None:
         gates, terms = self.input_terms, self.input_terms + self.recurrent_terms
-        inputs = terms + len(self.initial) + self.unit_params
-        self.forward, self.backward = trace(lambda values: apply_cell(self.cell, values), inputs)
+
+        def traced(function: Callable[..., Sequence[Tensor]], terms: int) -> tuple[Program, Program]:
+            return trace(function, terms + len(self.initial), self.unit_params, self.masks, self.variant.width)
+
+        self.forward, self.backward = traced(self.apply, terms)
         self.reads_output = bool(self.forward.users(terms))
         self.summed = gates == self.recurrent_terms and all(map(self._only_adds, range(gates)))
         if self.summed:
-            self.forward, self.backward = trace(self._on_sums, inputs - gates)
-        self._register(self.input_terms, self.recurrent_terms, self.initial)
+            self.forward, self.backward = traced(self._on_sums, gates)
+        self._register(self.input_terms, self.recurrent_terms, self.initial, self.masks)
 
     def _only_adds(self, gate: int) -> bool:
         other = gate + self.input_terms
@@ -96,10 +125,10 @@ class TracedCell(Traced):
 
     def _on_sums(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
         sums = values[: self.input_terms]
-        return apply_cell(self.cell, [*sums, *map(torch.zeros_like, sums), *values[self.input_terms :]])
+        return self.apply([*sums, *map(torch.zeros_like, sums), *values[self.input_terms :]])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return trace_cell, (self.cell,)
+        return trace_cell, (self.cell, self.variant)
 
 
 class TracedMap(Traced):
@@ -114,12 +143,18 @@ class TracedMap(Traced):
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)
 
 
-_trace_built_in: Callable[[Any], TracedCell] = cache(TracedCell)
+def _is_built_in(cell: Any) -> bool:
+    return getattr(cell, "__module__", None) == cells.__name__
 
 
-def trace_cell(cell: type[Cell]) -> TracedCell:
+_trace_built_in: Callable[[Any, Variant], TracedCell] = cache(TracedCell)
+
+
+def trace_cell(cell: type[Cell], variant: Variant = Variant()) -> TracedCell:  # noqa: B008
     """A user's cell is traced afresh, since the values that it reads may have changed."""
-    return _trace_built_in(cell) if getattr(cell, "__module__", None) == cells.__name__ else TracedCell(cell)
+    if _is_built_in(cell):
+        return _trace_built_in(cell, Variant(zoned_fields=variant.zoned_fields))
+    return TracedCell(cell, variant)
 
 
 @cache

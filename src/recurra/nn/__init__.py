@@ -11,6 +11,7 @@ from recurra.nn.parts import Dropout, Linear, Norm
 from recurra.nn.search import beam_search
 from recurra.nn.state import detach_state, move_state, select_rows
 from recurra.nn.stepper import Stepper
+from recurra.nn.trajectory import states_over_time
 from recurra.nn.xlstm import xLSTM
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "pool",
     "sLSTM",
     "select_rows",
+    "states_over_time",
     "to_torch",
     "xLSTM",
 ]

@@ -11,10 +11,12 @@ from torch.types import Device
 from recurra.equations import Cell, cells
 from recurra.kernels.arguments import StackOptions
 from recurra.kernels.reference.sequences import state_dtype
-from recurra.kernels.traced import trace_cell
+from recurra.kernels.traced import TracedCell, Variant, trace_cell
+from recurra.nn.masks import Noise
 from recurra.nn.parts import forget_bias
 from recurra.nn.stack import Stack, scan_layers
 from recurra.ops.checks import check_choice, check_clip, check_heads, state_fields
+from recurra.ops.stack import RunScan
 
 
 class Recurrent(Stack):
@@ -28,6 +30,9 @@ class Recurrent(Stack):
         proj_size: If not 0, the output is projected to this width before it is returned and fed back.
         num_heads: The recurrent weights are block-diagonal, in this many blocks.
         gradient_clip: A bound on each element of the gradient that flows back through the recurrent weights.
+        recurrent_dropout: In training, the rate at which units of the previous output are hidden from the recurrent
+            weights. Each sequence keeps its mask until a reset.
+        zoneout: In training, the rate at which a unit keeps its whole state for a step.
     """
 
     def __init__(
@@ -46,10 +51,17 @@ class Recurrent(Stack):
         *,
         num_heads: int = 1,
         gradient_clip: float | None = None,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size)
         check_heads("hidden_size", hidden_size, num_heads)
-        self._traced, self.cell, self.State = trace_cell(cell), cell, cell.State
+        self._traced, self.cell, self.State = trace_cell(cell, Variant(hidden_size // num_heads)), cell, cell.State
+        self.recurrent_dropout, self.zoneout = Noise.checked(recurrent_dropout, zoneout)
+        if recurrent_dropout and not cell.recurrent_terms:
+            raise ValueError(f"recurrent_dropout needs recurrent weights, and {cell.__name__} has no recurrent terms")
+        self._traces = {self._traced.variant: self._traced}
+        self._trace_for(training=True)  # Now, since a compiler cannot wait for it.
         self.num_heads, self.gradient_clip = num_heads, check_clip(gradient_clip)
         if proj_size and (num_heads > 1 or self._traced.reads_output):
             raise ValueError("proj_size needs one head, and a cell whose update does not read its own output")
@@ -62,10 +74,20 @@ class Recurrent(Stack):
                 self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         self.reset_parameters()
 
-    def _stack_options(self) -> tuple:
+    def _trace_for(self, training: bool) -> TracedCell:
+        variant = self._traced.variant
+        if training:
+            zoned = Noise(zoneout=self.zoneout).zoned_fields(len(self._traced.initial), self.proj_size)
+            variant = Variant(variant.width, self._traced.takes_context, zoned)
+        traced = self._traces.get(variant) or trace_cell(self.cell, variant)
+        if not torch.compiler.is_compiling():
+            traced = self._traces[variant] = traced.current()
+        return traced
+
+    def _stack_options(self, training: bool = False) -> tuple:
         sizes = self.input_size, self.hidden_size, self.num_layers
         layout = self.bias, self.batch_first, self.bidirectional, self.proj_size
-        return self._traced, self.num_heads, self.gradient_clip, *sizes, *layout
+        return self._trace_for(training), self.num_heads, self.gradient_clip, *sizes, *layout
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
@@ -92,14 +114,21 @@ class Recurrent(Stack):
         """Does nothing: programs written for torch.nn call it."""
 
     def _options(self) -> list[str]:
-        return [*super()._options(), "num_heads", "gradient_clip"]
+        return [
+            *super()._options(),
+            "num_heads",
+            "gradient_clip",
+            *(name for name in Noise._fields if getattr(self, name)),
+        ]
 
-    def _run(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> Sequence[Tensor]:
-        if not torch.compiler.is_compiling() and (current := self._traced.current()) is not self._traced:
-            self._traced = current
+    def _run(
+        self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None, run_scan: RunScan | None = None
+    ) -> Sequence[Tensor]:
         names, weights = self.State._fields, [getattr(self, name) for names in self._weight_names for name in names]
-        fields = state_fields(state, names) or (None,) * len(names)
-        return scan_layers(self, self._stack_options(), x, fields, weights, lengths, resets)
+        fields, options = state_fields(state, names) or (None,) * len(names), self._stack_options(self.training)
+        if self.training and (self.recurrent_dropout or options[0].masks):
+            run_scan = Noise(self.recurrent_dropout, self.zoneout).before(run_scan)
+        return scan_layers(self, options, x, fields, weights, lengths, resets, run_scan)
 
 
 class sLSTM(Recurrent):
@@ -125,6 +154,8 @@ class sLSTM(Recurrent):
         num_heads: int = 1,
         gradient_clip: float | None = None,
         forget_gate: str = "sigmoid",
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
     ) -> None:
         self.forget_gate = check_choice("forget_gate", forget_gate, cells.SLSTM)
         super().__init__(
@@ -132,6 +163,8 @@ class sLSTM(Recurrent):
             *(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size, device, dtype),
             num_heads=num_heads,
             gradient_clip=gradient_clip,
+            recurrent_dropout=recurrent_dropout,
+            zoneout=zoneout,
         )
 
     def _options(self) -> list[str]:

@@ -77,13 +77,13 @@ class Snapshot:
     Attributes:
         initial: The state that the module starts from.
         recorded: The step as one plan, or None if the module must be called.
-        repeats: Whether the module is made of recurra's and torch.nn's parts alone, and so does the same work at every step.
+        repeats: Whether the module has only recurra's and torch.nn's parts, and so does the same work at every step.
     """
 
     def __init__(self, module: nn.Module, example: Tensor, share_weights: bool) -> None:
         parts = list(module.modules())
         untouched = not any(map(is_intercepted, parts))
-        fused = all(part._traced.current().fusable for part in parts if isinstance(part, Recurrent))
+        fused = all(part._trace_for(training=False).fusable for part in parts if isinstance(part, Recurrent))
         ours = all(map(_is_known, parts))
         self.repeats, self.recorded = untouched and fused and ours, None
         with plain_inference(example):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from recurra.kernels.arguments import Axes, StackOptions
+from recurra.kernels.arguments import Axes, StackOptions, stack_arguments
 from recurra.ops.checks import Lengths, check_lengths, check_resets, check_shape, check_sizes, describe
-from recurra.ops.stack import stack
+from recurra.ops.stack import RunScan, scans, stack
 
 TIME_FIRST = "_recurra_time_first"  # Set on such outputs, so that `pool` does not take their time for the batch.
 # Takes a layer, a padded input, a state, and checked lengths and resets. Returns the outputs and the state's fields.
@@ -78,16 +78,18 @@ def scan_layers(
     weights: Sequence[Tensor],
     lengths: Tensor | None,
     resets: Tensor | None,
+    run_scan: RunScan | None = None,
 ) -> Sequence[Tensor]:
-    """Run all the layers of a cell: as one operation, unless dropout comes between them."""
-    if not (layer.dropout and layer.training and layer.num_layers > 1):
+    """Run all the layers of a cell: as one operation, unless dropout comes between them or each scan is `run_scan`."""
+    if run_scan is None and not (layer.dropout and layer.training and layer.num_layers > 1):
         return stack(options, x, lengths, resets, *state, *weights)
     whole, count = StackOptions(*options), len(weights) // layer.num_layers
     stack.check(*stack.arguments(options, (x, lengths, resets, *state, *weights)))
 
     def run_one(number: int, x: Tensor, part: Sequence[Any]) -> Sequence[Tensor]:
-        single = whole._replace(input_size=x.shape[-1], num_layers=1)
-        return stack((*single,), x, lengths, resets, *part, *weights[number * count : (number + 1) * count])
+        single = (*whole._replace(input_size=x.shape[-1], num_layers=1),)
+        tensors = (x, lengths, resets, *part, *weights[number * count : (number + 1) * count])
+        return stack(single, *tensors) if run_scan is None else scans(*stack_arguments(single, tensors), run_scan)
 
     return layer_by_layer(layer, run_one, x, state)
 

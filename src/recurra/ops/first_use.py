@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     differentiable: int | None = None  # How many outputs carry a gradient, if not all.
 
 
-LAYOUTS = {"scan": Layout(1, 6, batch=19, steps=9), "mlstm": Layout(5, 0, batch=2, steps=150, differentiable=3)}
+LAYOUTS = {"scan": Layout(3, 6, batch=19, steps=9), "mlstm": Layout(5, 0, batch=2, steps=150, differentiable=3)}
 
 
 class Signature(NamedTuple):
@@ -68,6 +68,8 @@ def _trial(kernels: Any, call: Signature, seed: int) -> None:
     options = (REGISTRY[call.cell], *call.options) if call.cell else call.options
     tensors = _draw(call, options, generator)
     needed = [call.training and x is not None and x.is_floating_point() for x in tensors]
+    if call.operation == "scan":
+        needed = list(ScanInputs.from_flat(needed)._replace(masks=False, feedback_mask=False).flat())
     pairs = list(zip(tensors, needed, strict=True))
     on_device = [x if x is None else x.to(call.device, copy=True).requires_grad_(wanted) for x, wanted in pairs]
     if hasattr(kernels, "accepts") and not kernels.accepts(*_arguments(call, options, on_device)):
@@ -125,7 +127,9 @@ def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[A
     lengths = resets = None
     if call.tensors[end]:
         lengths = steps - torch.arange(batch) * (steps // 3 + 1) % (steps + 1)
-        tensors[: layout.sequences] = [fill_padding(x, lengths, torch.nan) for x in tensors[: layout.sequences]]
+        tensors[: layout.sequences] = [
+            x if x is None else fill_padding(x, lengths, torch.nan) for x in tensors[: layout.sequences]
+        ]
     if call.tensors[end + 1]:
         resets = torch.rand(batch, steps, generator=generator) < min(0.5, 1 / steps)
     state = [field.to(dtype) for field, (dtype, _) in zip(state, call.tensors[end + 2 :], strict=True)]

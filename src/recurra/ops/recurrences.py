@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recurra.equations import cells
-from recurra.kernels.arguments import ScanInputs, ScanOptions, scan_arguments, split_heads, state_widths
+from recurra.kernels.arguments import ScanInputs, ScanOptions, output_width, scan_arguments, split_heads, state_widths
 from recurra.kernels.traced import trace_cell
 from recurra.ops.checks import (
     Lengths,
@@ -47,7 +47,7 @@ class mLSTMState(NamedTuple):
 
 def _scan_shapes(options: ScanOptions, inputs: ScanInputs[Tensor]) -> list[tuple[int, ...]]:
     (batch, steps, _), widths = inputs.x.shape, state_widths(options, inputs)
-    return [(batch, steps, widths[0]), *[(batch, width) for width in widths]]
+    return [(batch, steps, output_width(options, inputs)), *[(batch, width) for width in widths]]
 
 
 _scan = Operation("scan", lambda options, inputs: None, _scan_shapes, arguments=scan_arguments)

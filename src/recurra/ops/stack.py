@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from recurra.equations import cells
-from recurra.kernels.arguments import Axes, ScanInputs, StackInputs, StackOptions, scan_weights, stack_arguments
+from recurra.kernels.arguments import (
+    Axes,
+    ScanInputs,
+    ScanOptions,
+    StackInputs,
+    StackOptions,
+    scan_weights,
+    stack_arguments,
+)
 from recurra.ops.checks import check_dtype, check_shape
 from recurra.ops.layers import linear
 from recurra.ops.modes import Tensors
@@ -19,6 +27,7 @@ from recurra.ops.recurrences import scan
 
 # Takes a direction's number, its input (B, T, I) and its state's fields. Returns its outputs and final fields.
 Direction = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+RunScan = Callable[[ScanOptions, ScanInputs[Tensor]], Sequence[Tensor]]
 
 _TORCH_OPERATORS: dict[type, Any] = {
     cells.LSTM: torch.lstm,
@@ -68,22 +77,26 @@ def _check(options: StackOptions, inputs: StackInputs[Tensor]) -> None:
             check_shape("the state's " + name, field, axes.state_shape(count, x.shape, [width]))
 
 
+def scans(stack: StackOptions, inputs: StackInputs[Tensor], run_scan: RunScan = scan) -> list[Tensor]:
+    """What the stack gives, from a call of `run_scan` for each direction of each layer."""
+    axes = Axes.of(stack.batch_first, inputs.x.ndim)
+    lengths, resets = inputs.lengths, axes.sequence(inputs.resets)
+
+    def direction(index: int, x: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+        weights, dtype = scan_weights(torch, stack, inputs.weights[index]), x.dtype
+        if stack.heads > 1:  # A scan takes the input map of one head only.
+            x = linear(x, weights.pop("input_weight"), weights.pop("input_bias"), lengths=lengths)
+        arguments = ScanInputs(x, **weights, lengths=lengths, resets=resets, state=state)
+        y, *final = run_scan(stack.scan_options(index), arguments)
+        return y.to(dtype), *final
+
+    state = [field for field in inputs.state if field is not None]
+    return run_directions(direction, axes, range(len(inputs.weights)), stack.directions, inputs.x, state)
+
+
 class _Stack(Composite):
     def reference(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
-        stack, inputs = stack_arguments(options, tensors)
-        axes = Axes.of(stack.batch_first, inputs.x.ndim)
-        lengths, resets = inputs.lengths, axes.sequence(inputs.resets)
-
-        def direction(index: int, x: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
-            weights, dtype = scan_weights(torch, stack, inputs.weights[index]), x.dtype
-            if stack.heads > 1:  # A scan takes the input map of one head only.
-                x = linear(x, weights.pop("input_weight"), weights.pop("input_bias"), lengths=lengths)
-            arguments = ScanInputs(x, **weights, lengths=lengths, resets=resets, state=state)
-            y, *final = scan(stack.scan_options(index), arguments)
-            return y.to(dtype), *final
-
-        state = [field for field in inputs.state if field is not None]
-        return run_directions(direction, axes, range(len(inputs.weights)), stack.directions, inputs.x, state)
+        return scans(*stack_arguments(options, tensors))
 
     def twice_differentiable(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
         """PyTorch's own operator, for the calls that it can take."""

@@ -78,14 +78,16 @@ def plain(planner: Planner, matrices: View) -> View:
 
 
 def right_operands(planner: Planner, matrices: View | None, rows: int, transposed: bool = False) -> View | None:
-    """(count, k, n) or (k, n) matrices as (count, panels, k, n) operands, for products with `rows` rows in all."""
+    """(count, k, n) or (k, n) matrices as (count, panels, k, n) operands, for a thread that has `rows` rows in all."""
     if matrices is None:
         return None
     matrices = matrices.mT if transposed else matrices
     matrices, constant = matrices[None] if matrices.ndim == 2 else matrices, matrices.buffer.constant
-    if rows <= FEW_ROWS and not constant:  # A constant is packed only once.
-        return plain(planner, matrices)[:, None]
     count, depth, width = matrices.shape
+    # Unpacked columns are taken as dot products, whose sums across a vector weigh the more the shorter they are.
+    few = FEW_ROWS if matrices.strides[2] == 1 else min(max(depth // 8, 2), 16)
+    if rows <= few and not constant:  # A constant is packed only once.
+        return plain(planner, matrices)[:, None]
     whole, rest = divmod(width, PANEL)
     packed = planner.empty(count, whole + bool(rest), depth, PANEL, constant=constant)
     panels = planner.reshape(matrices[:, :, : width - rest], (count, depth, whole, PANEL)).transpose(1, 2)

@@ -64,3 +64,20 @@ def sigmoid(x):
 @triton.jit
 def logsigmoid(x):
     return tl.where(x < 0, x, 0.0) - log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def _units(x, WIDTH: tl.constexpr, padding):
+    return tl.where(tl.arange(0, x.shape[1])[None, :] < WIDTH, x, padding)
+
+
+@triton.jit
+def row_sum(x, WIDTH: tl.constexpr):
+    """For a tile that holds whole rows of WIDTH units."""
+    return tl.broadcast_to(tl.sum(_units(x, WIDTH, 0.0), 1)[:, None], x.shape)
+
+
+@triton.jit
+def row_max(x, WIDTH: tl.constexpr):
+    """Triton's own passes over NaN, which the sum brings back."""
+    return tl.max(_units(x, WIDTH, -INF), 1)[:, None] + row_sum(tl.where(x == x, 0.0, x), WIDTH)

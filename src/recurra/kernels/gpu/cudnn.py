@@ -28,8 +28,8 @@ def has_layer(cell: TracedCell, x: Tensor) -> bool:
 
 
 def accepts(options: ScanOptions, inputs: ScanInputs[Tensor]) -> bool:
-    plain = options.heads == 1 and not options.clip and inputs.input_weight is not None
-    dense = inputs.lengths is None and inputs.resets is None
+    plain = options.heads == 1 and not (options.clip or options.every_field) and inputs.input_weight is not None
+    dense = all(extra is None for extra in (inputs.lengths, inputs.resets, inputs.masks, inputs.feedback_mask))
     return plain and dense and has_layer(options.cell, inputs.x)
 
 
@@ -46,11 +46,14 @@ def _matmul_precision(x: Tensor) -> Iterator[None]:
 
 
 def _run(training: bool, options: ScanOptions, inputs: ScanInputs[Any]) -> list[Tensor]:
-    x, input_weight, input_bias, recurrent_weight, recurrent_bias, projection, _, _, _, state = inputs
+    x, projection = inputs.x, inputs.projection
+    input_weight, recurrent_weight = inputs.input_weight, inputs.recurrent_weight
     cell, reverse = options.cell, options.reverse
     assert input_weight is not None and recurrent_weight is not None
     matrices = [input_weight, recurrent_weight[0], *([] if projection is None else [projection])]
-    biases = [x.new_zeros(len(input_weight)) if bias is None else bias for bias in (input_bias, recurrent_bias)]
+    biases = [
+        x.new_zeros(len(input_weight)) if bias is None else bias for bias in (inputs.input_bias, inputs.recurrent_bias)
+    ]
     # cuDNN wants one buffer with the matrices first; given anything else, PyTorch copies it and warns.
     parts = [part.to(x.dtype) for part in matrices + biases]
     pieces = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
@@ -58,7 +61,9 @@ def _run(training: bool, options: ScanOptions, inputs: ScanInputs[Any]) -> list[
     weights = [*views[:2], *views[-2:], *views[2:-2]]
 
     widths = [recurrent_weight.shape[2], len(input_weight) // cell.input_terms][: len(cell.initial)]
-    fields = [field.to(x.dtype)[None].contiguous() for field in state or [x.new_zeros(len(x), n) for n in widths]]
+    fields = [
+        field.to(x.dtype)[None].contiguous() for field in inputs.state or [x.new_zeros(len(x), n) for n in widths]
+    ]
     settings = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": True}
     y, *final = _LAYERS[cell.cell](
         x.flip(1) if reverse else x, fields if len(fields) > 1 else fields[0], weights, train=training, **settings

@@ -8,7 +8,7 @@ from typing import Any
 import triton
 
 from recurra.kernels.gpu import arithmetic
-from recurra.kernels.program import Program
+from recurra.kernels.program import REDUCTIONS, Program
 
 _SPELLINGS = {
     "add": "{} + {}",
@@ -20,6 +20,7 @@ _SPELLINGS = {
     "le": "({} <= {}).to(tl.float32)",
     "eq": "({} == {}).to(tl.float32)",
     "where": "tl.where({} != 0, {}, {})",
+    **{name: f"{name}({{}}, {{width}})" for name in REDUCTIONS},
     "sqrt": "tl.sqrt_rn({})",
     **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "floor", "log")},
     **{name: f"{name}({{}})" for name in ("expm1", "log1p", "logsigmoid", "sigmoid", "tanh")},
@@ -37,7 +38,7 @@ def _body(program: Program) -> str:
     outputs = program.evaluate(
         [f"values[{index}]" for index in range(program.inputs)],
         lambda number: assign(f"tl.full(values[0].shape, float('{number!r}'), tl.float32)"),
-        lambda primitive, *operands: assign(_SPELLINGS[primitive].format(*operands)),
+        lambda primitive, *operands: assign(_SPELLINGS[primitive].format(*operands, width=program.width)),
     )
     return f"{''.join(lines)}    return ({', '.join(outputs)},)\n"
 

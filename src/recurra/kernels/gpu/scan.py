@@ -38,8 +38,12 @@ class _Call:
     """One call's arguments, and the layouts and launch plan that its two passes share."""
 
     def __init__(self, options: ScanOptions, inputs: ScanInputs[Tensor]) -> None:
-        (self.cell, self.heads, self.reverse, self.clip), self.inputs, self.x = options, inputs, inputs.x
+        (self.cell, self.heads, self.reverse, self.clip, every_field), self.inputs, self.x = options, inputs, inputs.x
         self.width, self.dtype = head_width(options, inputs), operand_dtype(options.cell, inputs.x.dtype)
+        self.shown = len(self.cell.initial) if every_field else 1
+        self.weight_bytes = head_bytes(self.cell, self.width, self.x.dtype)
+        self.resident = self.weight_bytes <= ON_CHIP_BYTES
+        self.tile = tile_for(self.width, 128 if self.resident else 64)
 
     def per_step(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.x.new_empty(*self.x.shape[:2], self.heads, count, self.width, dtype=dtype)
@@ -58,9 +62,7 @@ class _Call:
     def launch(self, kernel: Any, program: Program, turns: int, carried: Tensor, **arguments: Any) -> list[Tensor]:
         """Run `kernel` for `turns` steps, and return the fields that it leaves in `carried`."""
         cell, x, width, (batch, steps) = self.cell, self.x, self.width, self.x.shape[:2]
-        weight_bytes = head_bytes(cell, width, x.dtype)
-        resident = weight_bytes <= ON_CHIP_BYTES
-        tile = tile_for(width, 128 if resident else 64)
+        weight_bytes, resident, tile = self.weight_bytes, self.resident, self.tile
         tiles = tiles_in(width, tile)
         # Programs cannot wait for each other, so those that share a head's weights take one step a launch.
         stepwise = not resident and (steps == 1 or weight_bytes > STREAMED_BYTES)
@@ -79,6 +81,8 @@ class _Call:
             "unit_params": dense(units),
             "lengths": lengths,
             "resets": resets,
+            "masks": dense(self.inputs.masks),
+            "feedback_mask": dense(self.inputs.feedback_mask),
             "carried": carried,
             "batch": batch,
             "steps": steps,
@@ -91,6 +95,8 @@ class _Call:
             "RECURRENT": cell.recurrent_terms,
             "SUMMED": cell.summed,
             "UNIT_PARAMS": cell.unit_params,
+            "MASKS": cell.masks,
+            "SHOWN": self.shown,
             "WIDTH": width,
             "TILE": tile,
             "DEPTH": 16 if cell.recurrent_terms > 4 or self.dtype.itemsize == 4 else 64,
@@ -105,7 +111,10 @@ class _Call:
 
 
 def accepts(options: ScanOptions, inputs: ScanInputs[Tensor]) -> bool:
-    return inputs.projection is None
+    """A sum over a head's units needs them all in one tile."""
+    call = _Call(options, inputs)
+    sums_rows = options.cell.forward.width or options.cell.backward.width
+    return inputs.projection is None and not (sums_rows and call.width > call.tile)
 
 
 def empty_tape(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, Tensor]:
@@ -119,7 +128,7 @@ def forward(
     cell, x, dtype = call.cell, call.x, call.dtype
     with without_autocast(x):
         terms = x if inputs.input_weight is None else functional.linear(x.to(dtype), inputs.input_weight.to(dtype))
-    outputs = x.new_empty(*x.shape[:2], call.heads * call.width)
+    outputs = x.new_empty(*x.shape[:2], call.heads * call.shown * call.width)
     tape = call.tape() if training else ()
     final = call.launch(
         scan_kernels.forward,
@@ -153,7 +162,7 @@ def backward(
         cell.backward,
         x.shape[1] + 1,
         call.carrying([0.0 if gradient is None else gradient for gradient in d_final]),
-        d_outputs=call.per_step(1, x.dtype).zero_() if d_outputs is None else dense(d_outputs, x.dtype),
+        d_outputs=call.per_step(call.shown, x.dtype).zero_() if d_outputs is None else dense(d_outputs, x.dtype),
         terms_tape=dense(tape[0]),
         state_tape=dense(tape[1]),
         d_inputs=d_inputs,
@@ -169,8 +178,10 @@ def backward(
         if wanted.input_bias:
             found["input_bias"] = d_inputs.sum((0, 1), dtype=torch.float32)
         if wanted.recurrent_weight:
-            fed_back = tape[1][:, :, :, 0].to(dtype)
-            found["recurrent_weight"] = torch.einsum("bthg,bthd->hgd", d_recurrent.flatten(3), fed_back)
+            fed_back = tape[1][:, :, :, 0]
+            if inputs.feedback_mask is not None:
+                fed_back = fed_back * fill_padding(inputs.feedback_mask, inputs.lengths).reshape(fed_back.shape)
+            found["recurrent_weight"] = torch.einsum("bthg,bthd->hgd", d_recurrent.flatten(3), fed_back.to(dtype))
         if wanted.recurrent_bias:
             found["recurrent_bias"] = d_recurrent.flatten(2).sum((0, 1), dtype=torch.float32)
         if wanted.unit_params:

@@ -88,6 +88,13 @@ def _masked(mask, values):
 
 
 @triton.jit
+def _dropped(x, feedback_mask, slots, units, mask, WIDTH: tl.constexpr):
+    if feedback_mask is not None:
+        x *= _load(feedback_mask, slots, units, mask, 1, WIDTH)[0]
+    return x
+
+
+@triton.jit
 def _spread(h, matrices, totals):
     """Add the output's product with each matrix to that term's total."""
     sums = ()
@@ -123,12 +130,15 @@ def _visit(step, resets, rows, length, steps, reverse):
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
     inputs, input_bias, weights, recurrent_bias, unit_params, lengths, resets, carried, outputs, terms_tape, state_tape,
-    batch, steps, heads, reverse, first, last, tiles,
+    masks, feedback_mask, batch, steps, heads, reverse, first, last, tiles,
     PROGRAM: tl.constexpr, INITIAL: tl.constexpr, INPUTS: tl.constexpr, RECURRENT: tl.constexpr, SUMMED: tl.constexpr,
     UNIT_PARAMS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, RESIDENT: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr, MASKS: tl.constexpr, SHOWN: tl.constexpr,
 ):  # fmt: skip
-    """Take steps `first` to `last` − 1. The tapes, if given, get the terms and state that each step's update saw."""
+    """Take steps `first` to `last` − 1. The tapes, if given, get the terms and state that each step's update saw.
+
+    The outputs are the first SHOWN fields of the state.
+    """
     FIELDS: tl.constexpr = len(INITIAL)
     head, rows, exists, length = _place(lengths, batch, heads)
     units = tl.program_id(1) * tiles * TILE + tl.arange(0, TILE)[None, :]
@@ -152,14 +162,17 @@ def forward(
             if RECURRENT > 0:
                 recurrent = _zeros(RECURRENT, TILE)
                 if RESIDENT:
-                    recurrent = _spread(tl.where(own < WIDTH, state[0], 0.0), matrices, recurrent)
+                    h = _dropped(tl.where(own < WIDTH, state[0], 0.0), feedback_mask, slots, own, real, WIDTH)
+                    recurrent = _spread(h, matrices, recurrent)
                 else:
                     for start in range(0, WIDTH, DEPTH):
                         sources = start + tl.arange(0, DEPTH)
                         inside = sources[None, :] < WIDTH
                         h = tl.load(carried + before * FIELDS * WIDTH + sources[None, :], real & inside, 0.0)
                         part = _load_weights(weights, head, own, sources[:, None], RECURRENT, WIDTH)
-                        recurrent = _spread(tl.where(fresh & inside, INITIAL[0], h), part, recurrent)
+                        h = tl.where(fresh & inside, INITIAL[0], h)
+                        h = _dropped(h, feedback_mask, slots, sources[None, :], real, WIDTH)
+                        recurrent = _spread(h, part, recurrent)
                 if recurrent_bias is not None:
                     recurrent = _add(recurrent, _load(recurrent_bias, head, own, True, RECURRENT, WIDTH))
                 terms = _add(terms, recurrent) if SUMMED else terms + recurrent
@@ -170,8 +183,10 @@ def forward(
             values = terms + state
             if UNIT_PARAMS > 0:
                 values += _load(unit_params, head + 0 * rows, own, exists, UNIT_PARAMS, WIDTH)
+            if MASKS > 0:
+                values += _load(masks, slots, own, real, MASKS, WIDTH)
             state = _choose(real, PROGRAM(values), state)
-            _store(outputs, slots, own, exists, (tl.where(real, state[0], 0.0),), WIDTH)
+            _store(outputs, slots, own, exists, _masked(real, _slice(state, 0, SHOWN)), WIDTH)
             if not RESIDENT:
                 _store(carried, ((step + 1) % 2 * batch + rows) * heads + head, own, exists, state, WIDTH)
         if not RESIDENT:
@@ -185,10 +200,10 @@ def forward(
 @triton.jit(do_not_specialize=_SIZES)
 def backward(
     d_outputs, weights, unit_params, lengths, resets, terms_tape, state_tape, carried, d_inputs, d_recurrent, d_units,
-    clip, batch, steps, heads, reverse, first, last, tiles,
+    masks, feedback_mask, clip, batch, steps, heads, reverse, first, last, tiles,
     PROGRAM: tl.constexpr, INITIAL: tl.constexpr, INPUTS: tl.constexpr, RECURRENT: tl.constexpr, SUMMED: tl.constexpr,
     UNIT_PARAMS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, RESIDENT: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    PREFETCH: tl.constexpr, MASKS: tl.constexpr, SHOWN: tl.constexpr,
 ):  # fmt: skip
     """Take turns `first` to `last` − 1 of T + 1, carrying the state's gradient from the last step to the first.
 
@@ -213,7 +228,8 @@ def backward(
             own = units + tile * TILE
             if not RESIDENT:
                 d_state = _load(carried, (turn % 2 * batch + rows) * heads + head, own, exists, FIELDS, WIDTH)
-            d_h = d_state[0] + _load(d_outputs, slots, own, real, 1, WIDTH)[0]
+            d_shown = _add(_slice(d_state, 0, SHOWN), _load(d_outputs, slots, own, real, SHOWN, WIDTH))
+            d_h = d_shown[0]
 
             if RECURRENT > 0:
                 fed_back = tl.full((ROWS, TILE), 0.0, tl.float32)
@@ -225,15 +241,20 @@ def backward(
                         later = _load(d_recurrent, later_slots, targets[None, :], linked, RECURRENT, WIDTH)
                         part = _load_weights(weights, head, targets[:, None], own, RECURRENT, WIDTH)
                         fed_back = _gather(later, part, fed_back)
+                fed_back = _dropped(fed_back, feedback_mask, later_slots, own, linked, WIDTH)
                 d_h += tl.where(linked, minimum(maximum(fed_back, -clip), clip), 0.0)
             d_new = (d_h,)
-            if FIELDS > 1:
+            if SHOWN > 1:
+                d_new += _slice(d_shown, 1, SHOWN - 1)
+            elif FIELDS > 1:
                 d_new += _slice(d_state, 1, FIELDS - 1)
 
             values = _load(terms_tape, slots, own, real, TERMS, WIDTH)
             values += _load(state_tape, slots, own, real, FIELDS, WIDTH)
             if UNIT_PARAMS > 0:
                 values += _load(unit_params, head + 0 * rows, own, exists, UNIT_PARAMS, WIDTH)
+            if MASKS > 0:
+                values += _load(masks, slots, own, real, MASKS, WIDTH)
             gradients = _masked(real & (own < WIDTH), PROGRAM(values + d_new))
 
             _store(d_inputs, slots, own, written, _slice(gradients, 0, INPUTS), WIDTH)

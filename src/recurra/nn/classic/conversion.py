@@ -87,7 +87,7 @@ def _is_recurrent_script(part: Any) -> bool:
 
 
 def _torch_class(part: Any, base: type) -> type:
-    if isinstance(part, Stack | XLSTMCell | xLSTM):
+    if isinstance(part, Stack | XLSTMCell | xLSTM) or getattr(part, "_recurra_noise", None):
         raise _LeftAlone("has no counterpart in torch.nn")
     if not isinstance(part, DropIn):
         return base

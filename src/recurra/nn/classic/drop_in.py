@@ -56,9 +56,10 @@ class Overridable:
 
 
 class DropIn(metaclass=_EqualToOriginal):
-    """Base of the six classes. They add nothing to an instance, so `from_torch` need only change its class."""
+    """Base of the six classes. They need nothing of an instance, so `from_torch` need only change its class."""
 
     _original: type[nn.Module]
+    _recurra_noise: Any = None  # A layer's rates of recurrent dropout and zoneout, and its cell with the latter.
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         _make_room(self, "_parameters", name)
@@ -70,13 +71,15 @@ class DropIn(metaclass=_EqualToOriginal):
 
     def __prepare_scriptable__(self) -> Any:
         """TorchScript can compile only torch.nn's class, so the module takes that until it is next called."""
+        if self._recurra_noise and self.training:  # type: ignore[attr-defined]
+            raise RuntimeError("TorchScript has no recurrent dropout or zoneout; call eval() first")
         if type(self).forward.__module__.startswith(__package__):  # type: ignore[attr-defined]
             restoring = partial(_restore_and_call, self, type(self), vars(self).get("_compiled_call_impl"))
             vars(self)["_compiled_call_impl"], self.__class__ = restoring, self._original  # type: ignore[assignment]
         return self
 
 
-def _restore_and_call(module: nn.Module, kind: type, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _restore_and_call(module: Any, kind: type, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
     module.__class__ = kind
     del vars(module)["_compiled_call_impl"]
     vars(module).update({"_compiled_call_impl": compiled} if compiled else {})

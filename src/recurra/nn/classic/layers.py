@@ -1,6 +1,6 @@
 """The RNN, GRU and LSTM layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.types import Device
 
 from recurra.equations import cells
 from recurra.kernels.reference.sequences import is_exporting, keeps_loop
-from recurra.kernels.traced import trace_cell
+from recurra.kernels.traced import Variant, trace_cell
 from recurra.nn.classic.drop_in import (
     DropIn,
     Overridable,
@@ -23,9 +23,10 @@ from recurra.nn.classic.drop_in import (
     with_torch_dtypes,
     zero_state,
 )
+from recurra.nn.masks import Noise
 from recurra.nn.stack import LAYER_OPTIONS, call_layer, one_state, output_size, scan_layers
 from recurra.ops.checks import Lengths, state_fields
-from recurra.ops.stack import check_weights, stack
+from recurra.ops.stack import RunScan, check_weights, stack
 
 CELLS = {
     "RNN_TANH": trace_cell(cells.TanhRNN),
@@ -60,11 +61,16 @@ def _options(layer: Any) -> tuple:
     )
 
 
-def _run(layer: Any, x: Tensor, hx: Any, lengths: Tensor | None, resets: Tensor | None) -> Sequence[Tensor]:
+def run_layers(
+    layer: Any, x: Tensor, hx: Any, lengths: Tensor | None, resets: Tensor | None, run_scan: RunScan | None = None
+) -> Sequence[Tensor]:
     options, weights = _options(layer), _weights(layer)
     names = options[0].cell.state
     state = (None,) * len(names) if hx is None else state_fields(hx, names)
-    results = scan_layers(layer, options, x, state, weights, lengths, resets)
+    if layer._recurra_noise and layer.training:
+        noise, cell = layer._recurra_noise
+        options, run_scan = (cell, *options[1:]), noise.before(run_scan)
+    results = scan_layers(layer, options, x, state, weights, lengths, resets, run_scan)
     if x.dtype is torch.float32 and not torch._C._is_any_autocast_enabled():
         return results
     return with_torch_dtypes(layer, x, state, weights[0], results)
@@ -78,11 +84,11 @@ def _exports_any_length(layer: Any, input: Any) -> bool:
 
 
 def _forward(layer: Any, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None) -> Any:
-    plain = lengths is None and resets is None
+    plain = lengths is None and resets is None and not (layer._recurra_noise and layer.training)
     if plain and torch_is_better(CELLS[layer.mode], layer.hidden_size, input) and not _exports_any_length(layer, input):
         return layer._original.forward(layer, input, hx)
     try:
-        results = call_layer(layer, _run, input, hx, lengths, resets)
+        results = call_layer(layer, run_layers, input, hx, lengths, resets)
     except (TypeError, ValueError) as refusal:
         if isinstance(input, Proxy):
             return as_fx_leaf(layer, input, hx, lengths=lengths, resets=resets)
@@ -98,27 +104,51 @@ def _raise_as_torch(layer: Any, input: Any, hx: Any, refusal: Exception) -> None
     ask_torch(lambda *arguments: layer._original.forward(layer, *arguments), input, hx, refusal)
 
 
-def _config(*more: str) -> Callable[[Any], dict[str, Any]]:
-    def config(layer: Any) -> dict[str, Any]:
+def _add_noise(layer: Any, recurrent_dropout: float, zoneout: float) -> None:
+    if any(noise := Noise.checked(recurrent_dropout, zoneout)):
+        cell = CELLS[layer.mode].cell
+        layer._recurra_noise = (
+            noise,
+            trace_cell(cell, Variant(zoned_fields=noise.zoned_fields(len(cell.state), layer.proj_size))),
+        )
+
+
+def _noise(layer: Any) -> Noise:
+    return layer._recurra_noise[0] if layer._recurra_noise else Noise()
+
+
+class _Layer(DropIn):
+    """What the three layers add to torch.nn's. A subclass may use any of these names for something else."""
+
+    output_size = Overridable(output_size)
+
+    @Overridable
+    def recurrent_dropout(self) -> float:
+        """The rate that the layer was built with."""
+        return _noise(self).recurrent_dropout
+
+    @Overridable
+    def zoneout(self) -> float:
+        """The rate that the layer was built with."""
+        return _noise(self).zoneout
+
+    @Overridable
+    def config(self: Any) -> dict[str, Any]:
         """The arguments that build this layer again."""
-        return {
-            name: getattr(layer, name) for name in (*LAYER_OPTIONS, *more) if name != "proj_size" or layer.proj_size
-        }
+        names = [*LAYER_OPTIONS, *["nonlinearity"] * isinstance(self, nn.RNN), *["proj_size"] * bool(self.proj_size)]
+        rates = {name: rate for name, rate in _noise(self)._asdict().items() if rate}
+        return {name: getattr(self, name) for name in names} | rates
 
-    return config
-
-
-def _initial_state(self: Any, batch_size: int) -> Any:
-    """The state that a call without one starts from."""
-    return zero_state(self, len(self._all_weights), batch_size)
+    @overridable_method
+    def initial_state(self: Any, batch_size: int) -> Any:
+        """The state that a call without one starts from."""
+        return zero_state(self, len(self._all_weights), batch_size)
 
 
-class RNN(DropIn, nn.RNN):
-    """`torch.nn.RNN` on recurra's kernels. It also takes `lengths` and `resets`."""
+class RNN(_Layer, nn.RNN):
+    """`torch.nn.RNN` on recurra's kernels. `recurra.Recurrent` describes its further arguments."""
 
     _original = nn.RNN
-    output_size, config = Overridable(output_size), Overridable(_config("nonlinearity"))
-    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -133,10 +163,13 @@ class RNN(DropIn, nn.RNN):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
         proj_size: None = None,
     ) -> None:
         layout = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
+        _add_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,
@@ -150,12 +183,10 @@ class RNN(DropIn, nn.RNN):
         return _forward(self, input, hx if state is None else one_state(state, hx), lengths, resets)
 
 
-class GRU(DropIn, nn.GRU):
-    """`torch.nn.GRU` on recurra's kernels. It also takes `lengths` and `resets`."""
+class GRU(_Layer, nn.GRU):
+    """`torch.nn.GRU` on recurra's kernels. `recurra.Recurrent` describes its further arguments."""
 
     _original = nn.GRU
-    output_size, config = Overridable(output_size), Overridable(_config())
-    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -169,10 +200,13 @@ class GRU(DropIn, nn.GRU):
         device: Device = None,
         dtype: torch.dtype | None = None,
         *,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
         proj_size: None = None,
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
+        _add_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,
@@ -186,12 +220,10 @@ class GRU(DropIn, nn.GRU):
         return _forward(self, input, hx if state is None else one_state(state, hx), lengths, resets)
 
 
-class LSTM(DropIn, nn.LSTM):
-    """`torch.nn.LSTM` on recurra's kernels. It also takes `lengths` and `resets`."""
+class LSTM(_Layer, nn.LSTM):
+    """`torch.nn.LSTM` on recurra's kernels. `recurra.Recurrent` describes its further arguments."""
 
     _original = nn.LSTM
-    output_size, config = Overridable(output_size), Overridable(_config("proj_size"))
-    initial_state = overridable_method(_initial_state)
 
     def __init__(
         self,
@@ -205,9 +237,13 @@ class LSTM(DropIn, nn.LSTM):
         proj_size: int = 0,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional, proj_size
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
+        _add_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,

@@ -8,5 +8,6 @@ the previous step are taken for such a block at a time, while it is in the cache
 
 from recurra.kernels.cpu.scan.backward import backward, plan_backward
 from recurra.kernels.cpu.scan.forward import empty_tape, forward, plan_forward
+from recurra.kernels.cpu.scan.layout import accepts
 
-__all__ = ["backward", "empty_tape", "forward", "plan_backward", "plan_forward"]
+__all__ = ["accepts", "backward", "empty_tape", "forward", "plan_backward", "plan_forward"]

@@ -51,10 +51,13 @@ def _backward(
     reverse: bool,
     clip: float,
     at: Record,
+    shown_end: int,
     order: Integers1,
     lengths: Integers1,
     resets: Flags2,
     x: Floats3,
+    masks: Floats3,
+    feedback_mask: Floats3,
     input_weight: Strided4,
     recurrent_weight: Strided4,
     projection: Strided4,
@@ -73,11 +76,12 @@ def _backward(
     d_records: Floats3,
     carries: Floats3,
     scratch: Floats3,
+    mask_scratch: Floats4,
 ) -> None:
     """The gradients of weights are partial sums. `carries` holds those of the state, laid out as records."""
     steps, heads, rank, blocks_done = x.shape[1], len(tape), team[RANK], 0
     output, recurrent = slice(at.output, at.output_end), slice(at.recurrent, at.state)
-    unprojected = slice(at.state, at.state + at.width)
+    unprojected, shown = slice(at.state, at.state + at.width), slice(at.output, shown_end)
     for task in share(team, slices * heads):
         index, head = divmod(task, heads)
         first_row, row_count = layout.take_rows(all_rows[rank], order, lengths, x, slices, index)
@@ -97,15 +101,21 @@ def _backward(
                 fill(d_inputs[rows[ROW, member], padding], 0)
 
         for stop in range(rows[LENGTH, 0], 0, -block):
-            first, size = max(stop - block, 0), 0
-            for step in range(first, stop):
-                size += layout.running(rows, step)
-            position, offset = position - size, size
+            first = max(stop - block, 0)
+            size = offset = layout.count_records(rows, first, stop)
+            position -= size
             taped, d_block = records[position : position + size], d_records[rank, :size]
             part, blocks_done = partial_sum(team, d_bias, blocks_done), blocks_done + 1
             d_units = d_unit_params[partial_sum(team, d_unit_params, blocks_done), head]
             if dy.size:
-                layout.move_steps(d_block[:, output], d_outputs, rows, first, stop, reverse, True)
+                layout.move_steps(d_block[:, shown], d_outputs, rows, first, stop, reverse, True)
+            drawn = mask_scratch[rank, 0, :size, : masks.shape[2] // heads]
+            kept = mask_scratch[rank, 1, :size, : feedback_mask.shape[2] // heads]
+            if masks.size:
+                layout.move_steps(drawn, masks[:, :, part_of(head, drawn.shape[1])], rows, first, stop, reverse, True)
+            if feedback_mask.size:
+                own_mask = feedback_mask[:, :, part_of(head, kept.shape[1])]
+                layout.move_steps(kept, own_mask, rows, first, stop, reverse, True)
 
             for step in range(stop - 1, first - 1, -1):
                 count = layout.running(rows, step)
@@ -117,25 +127,33 @@ def _backward(
                 )
                 d_output, d_state = carry[:, output], carry[:, at.state :]
                 for member in range(count if dy.size else 0):
-                    add(d_output[member], d_now[member, output])
+                    add(carry[member, shown], d_now[member, shown])
                 if projection.size:
                     multiply(carry[:, unprojected], d_output, projection[0], None, 1)
                     for member in range(count):
                         copy(d_now[member, output], d_output[member])
                         fill(d_output[member], 0)
-                run_program(program, (at.width, now, unit_params[head], d_state, d_now, d_state, d_units))
-                if recurrent_weight.size and clip:
+                run_program(
+                    program, (at.width, now, unit_params[head], drawn[offset:], d_state, d_now, d_state, d_units)
+                )
+                if recurrent_weight.size and (clip or feedback_mask.size):
                     feedback = carry[:, : at.output_end - at.output]  # The columns of the terms are free here.
                     multiply(feedback, d_now[:, recurrent], recurrent_weight[head], None, 1)
+                    if feedback_mask.size:
+                        layout.apply_mask(feedback, feedback, kept[offset:])
                     for member in range(count):
-                        _add_clipped(d_output[member], feedback[member], clip)
+                        _add_clipped(d_output[member], feedback[member], clip if clip else math.inf)
                 elif recurrent_weight.size:
                     multiply(d_output, d_now[:, recurrent], recurrent_weight[head], d_output, 1, None, step & 1)
                 for member in range(count if resets.size else 0):
                     if layout.starts_afresh(resets, rows, member, step, reverse):
                         fill(carry[member], 0)
 
-            _add_outer(d_recurrent_weight[part, head], d_block[:, recurrent], taped[:, output])
+            fed_back = taped[:, output]
+            if feedback_mask.size:
+                layout.apply_mask(kept, fed_back, kept)
+                fed_back = kept
+            _add_outer(d_recurrent_weight[part, head], d_block[:, recurrent], fed_back)
             _add_outer(d_projection[part], d_block[:, output], taped[:, unprojected])
             add_rows(d_bias[part, head], d_block)
             d_terms = d_block[:, : at.inputs_end]
@@ -164,7 +182,7 @@ def plan_backward(
     d_start: Sequence[View],
 ) -> ScanInputs[View | None]:
     """Plan the pass from the `gradients` of the outputs and final state to `dx` and `d_start`. Return all gradients."""
-    (cell, heads, reverse, clip), (batch, steps, input_size) = options, map(at_most, inputs.x.shape)
+    (cell, heads, reverse, clip, _), (batch, steps, input_size) = options, map(at_most, inputs.x.shape)
     at, tokens = layout.record_of(options, inputs), layout.tokens(inputs)
     slices = layout.count_slices(planner, options, inputs)  # As in the forward pass, which laid out the tape.
     threads, rows = planner.threads_for(2 * layout.work(options, inputs), slices * heads), -(-batch // slices)
@@ -189,10 +207,13 @@ def plan_backward(
         reverse,
         clip,
         at,
+        layout.shown_end(options, at),
         layout.longest_first(planner, inputs),
         inputs.lengths,
         inputs.resets,
         inputs.x,
+        inputs.masks,
+        inputs.feedback_mask,
         right_operands(planner, inputs.input_weight, tokens if dx else 0),
         right_operands(planner, inputs.recurrent_weight, tokens),
         right_operands(planner, inputs.projection, tokens),
@@ -207,6 +228,7 @@ def plan_backward(
         planner.empty(threads, block, padded(at.end)),
         planner.empty(threads, rows, padded(at.end)),
         inputs.input_weight and planner.empty(threads, block, padded(input_size)),
+        layout.mask_scratch(planner, options, inputs, threads, block),
     )
     d_input_weight, d_recurrent_weight, d_projection, d_bias, d_units = (
         parts and planner.total(parts) for parts in partial_sums

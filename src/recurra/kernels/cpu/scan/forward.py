@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recurra.kernels.arguments import ScanInputs, ScanOptions, state_widths
+from recurra.kernels.arguments import ScanInputs, ScanOptions, output_width, state_widths
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import columns_from, multiply, right_operands
 from recurra.kernels.cpu.programs import run_program
@@ -15,6 +15,7 @@ from recurra.kernels.cpu.runtime.frames import (
     Floats1,
     Floats2,
     Floats3,
+    Floats4,
     Integers1,
     Integers3,
     Matrices,
@@ -31,8 +32,8 @@ from recurra.kernels.cpu.simd.host import PANEL
 from recurra.kernels.cpu.simd.vectors import Array, add, copy, fill, inlined
 
 _BLOCK = 48  # Records whose input terms are worked out together.
-_SHARED_WEIGHTS = layout.CACHED_WEIGHTS * 2 // 3
-_TEAMWORK = 1 << 20  # Fewer multiplications do not pay for passing the terms between cores.
+_TEAMWORK = 400_000  # Fewer multiplications do not pay for passing the terms between cores.
+_SMALLEST_SHARE = 6_000  # Nor does a step in which each thread reads fewer weights than this.
 
 
 @inlined
@@ -60,10 +61,13 @@ def _forward(
     together: bool,
     training: bool,
     at: Record,
+    shown_end: int,
     order: Integers1,
     lengths: Integers1,
     resets: Flags2,
     x: Floats3,
+    masks: Floats3,
+    feedback_mask: Floats3,
     input_weight: Strided4,
     input_bias: Floats1,
     recurrent_weight: Strided4,
@@ -77,6 +81,7 @@ def _forward(
     all_rows: Integers3,
     records: Floats3,
     scratch: Floats3,
+    mask_scratch: Floats4,
 ) -> None:
     """In training, `records` is the tape, with room for T + 1 a row; otherwise each thread reuses a block of its own.
 
@@ -94,6 +99,8 @@ def _forward(
             continue
         rows = all_rows[team[RANK], :, :row_count]
         inputs, outputs = x[:, :, part_of(head, x.shape[2] // heads)], y[:, :, part_of(head, y.shape[2] // heads)]
+        own_masks = masks[:, :, part_of(head, masks.shape[2] // heads)]
+        drawn, dropped = mask_scratch[team[RANK], 0, :, : own_masks.shape[2]], mask_scratch[team[RANK], 1]
         bias = input_bias[part_of(head, at.inputs_end)]
         own = records[head, first_row * (steps + 1) :] if training else records[team[RANK]]
         common = records[0] if together else own
@@ -121,7 +128,8 @@ def _forward(
                         wait(team)
                 terms = common[position:, : at.inputs_end]
                 gathered = scratch[team[RANK], :, : x.shape[2]] if input_weight.size else terms
-                size = layout.move_steps(gathered, inputs, rows, step, next_block, reverse, True)
+                size = layout.count_records(rows, step, next_block)
+                layout.move_steps(gathered, inputs, rows, step, next_block, reverse, True)
                 if input_weight.size:
                     weight = columns_from(input_weight[0], input_part.start)
                     multiply(terms[:size, input_part], gathered[:size], weight, bias[input_part], 1)
@@ -133,37 +141,45 @@ def _forward(
             for member in range(count if resets.size else 0):
                 if layout.starts_afresh(resets, rows, member, step, reverse):
                     _clear(now[member], at, initial)
+            if masks.size:
+                layout.move_steps(drawn, own_masks, rows, step, step + 1, reverse, True)
+            fed_back = now[:, output]
+            if feedback_mask.size:
+                fed_back, units = dropped[:count, : fed_back.shape[1]], part_of(head, fed_back.shape[1])
+                layout.move_steps(fed_back, feedback_mask[:, :, units], rows, step, step + 1, reverse, True)
+                layout.apply_mask(fed_back, now[:, output], fed_back)
             if recurrent_weight.size:
                 out = common[position : position + count, recurrent][:, recurrent_part]
                 weight = columns_from(recurrent_weight[head], recurrent_part.start)
                 addend = recurrent_bias[part_of(head, at.state - at.recurrent)][recurrent_part]
                 if at.recurrent:
-                    multiply(out, now[:, output], weight, addend, 1, None, step & 1)
+                    multiply(out, fed_back, weight, addend, 1, None, step & 1)
                 else:
-                    multiply(out, now[:, output], weight, out, 1, None, step & 1)
+                    multiply(out, fed_back, weight, out, 1, None, step & 1)
             if together:
                 wait(team)
                 for member in range(0 if leads else count):
                     copy(now[member, : at.state], common[position + member])
-            run_program(program, (at.width, now, unit_params[head], after[:, at.state :]))
+            run_program(program, (at.width, now, unit_params[head], drawn, after[:, at.state :]))
             if projection.size:
                 unprojected = slice(at.state, at.state + at.width)
                 multiply(after[:, output], after[:, unprojected], projection[0], None, 1)
                 for member in range(count):  # Kept for the backward pass, in a field that the cell never reads.
                     copy(now[member, unprojected], after[member, unprojected])
             if leads and y.size:
-                layout.move_steps(after[:, output], outputs, rows, step, step + 1, reverse, False)
+                layout.move_steps(after[:, at.output : shown_end], outputs, rows, step, step + 1, reverse, False)
             position, previous = position + count, count
 
 
 def works_together(planner: Planner, training: bool, options: ScanOptions, inputs: ScanInputs[View]) -> bool:
-    """Whether the threads share each step, since there are too few rows to share and the weights fill a cache."""
-    work, fed_back = layout.work(options, inputs), layout.recurrent_size(layout.record_of(options, inputs))
+    """Whether the threads share each step, since there are too few rows to share, for weights of this size."""
+    work, weights = layout.work(options, inputs), layout.recurrent_size(layout.record_of(options, inputs))
     threads = planner.threads_for(work)
     possible = threads > 1 and options.heads == 1 and not training and inputs.input_weight and launch.openmp
-    return (
-        bool(possible) and at_most(inputs.x.shape[0]) < 4 * threads and fed_back > _SHARED_WEIGHTS and work > _TEAMWORK
-    )
+    if not possible or work < _TEAMWORK or weights < min(planner.threads, 8) * _SMALLEST_SHARE:
+        return False
+    rows_for_each = 4 if weights > layout.CACHED_WEIGHTS else 2 if weights > layout.CACHED_WEIGHTS * 2 // 3 else 1
+    return at_most(inputs.x.shape[0]) < rows_for_each * threads
 
 
 def plan_forward(
@@ -175,12 +191,12 @@ def plan_forward(
     final: Sequence[View],
 ) -> Sequence[View]:
     """Plan a scan that writes its outputs to `y`, if given, and its state to `final`. Return the tape."""
-    (cell, heads, reverse, _), (batch, steps, input_size) = options, inputs.x.shape
-    at, tokens = layout.record_of(options, inputs), layout.tokens(inputs)
+    (cell, heads, reverse, *_), (batch, steps, input_size) = options, inputs.x.shape
+    at = layout.record_of(options, inputs)
     together = works_together(planner, training, options, inputs)
     slices = 1 if together else layout.count_slices(planner, options, inputs)
     threads = planner.threads if together else planner.threads_for(layout.work(options, inputs), slices * heads)
-    rows = -(-at_most(batch) // slices)
+    rows, tokens = -(-at_most(batch) // slices), layout.tokens(inputs) // min(threads, slices)
     block = min(max(_BLOCK, rows), rows * at_most(steps))
     input_bias = inputs.input_bias
     if cell.summed and inputs.recurrent_bias:
@@ -199,10 +215,13 @@ def plan_forward(
         together,
         training,
         at,
+        layout.shown_end(options, at),
         layout.longest_first(planner, inputs),
         inputs.lengths,
         inputs.resets,
         inputs.x,
+        inputs.masks,
+        inputs.feedback_mask,
         right_operands(planner, inputs.input_weight, tokens, transposed=True),
         input_bias,
         right_operands(planner, inputs.recurrent_weight, tokens, transposed=True),
@@ -216,6 +235,7 @@ def plan_forward(
         planner.empty(threads, 2, rows, dtype=torch.int64),
         records,
         inputs.input_weight and planner.empty(threads, block, padded(input_size)),
+        layout.mask_scratch(planner, options, inputs, threads, rows),
     )
     return (records,) if training else ()
 
@@ -224,7 +244,8 @@ def forward(
     planner: Planner, training: bool, options: ScanOptions, inputs: ScanInputs[View]
 ) -> tuple[Sequence[View], Sequence[View]]:
     widths = state_widths(options, inputs)
-    y, final = planner.empty_like(inputs.x, widths[0]), [planner.empty(inputs.x.shape[0], width) for width in widths]
+    y = planner.empty_like(inputs.x, output_width(options, inputs))
+    final = [planner.empty(inputs.x.shape[0], width) for width in widths]
     return (y, *final), plan_forward(planner, training, options, inputs, y, final)
 
 

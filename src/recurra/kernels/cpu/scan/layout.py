@@ -10,12 +10,12 @@ from recurra.kernels.arguments import ScanInputs, ScanOptions, head_width
 from recurra.kernels.cpu.padding import length_of
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.programs import Role, program_kernel
-from recurra.kernels.cpu.runtime.frames import Integers1, matrix_at
-from recurra.kernels.cpu.runtime.kernel import Kernel, kernel
+from recurra.kernels.cpu.runtime.frames import Floats2, Floats3, Integers1, Integers2, matrix_at
+from recurra.kernels.cpu.runtime.kernel import Kernel, kernel, routine
 from recurra.kernels.cpu.runtime.memory import padded
 from recurra.kernels.cpu.runtime.team import Team
 from recurra.kernels.cpu.runtime.views import View, at_most, typical
-from recurra.kernels.cpu.simd.vectors import Array, copy, inlined
+from recurra.kernels.cpu.simd.vectors import Array, copy, inlined, multiply_rows
 from recurra.kernels.traced import TracedCell
 
 ROW, LENGTH = range(2)
@@ -50,6 +50,16 @@ def record_of(options: ScanOptions, inputs: ScanInputs) -> Record:
     return Record(width, inputs_end, recurrent, state, state_end, state_end, end, end)
 
 
+def shown_end(options: ScanOptions, at: Record) -> int:
+    """The outputs are a record's columns from `output` to this."""
+    return at.end if options.every_field else at.output_end
+
+
+def accepts(options: ScanOptions, inputs: ScanInputs) -> bool:
+    """A record does not hold a projected output beside the other fields."""
+    return not (options.every_field and inputs.projection is not None)
+
+
 def tape_shape(options: ScanOptions, inputs: ScanInputs) -> tuple[int, int, int]:
     batch, steps, _ = inputs.x.shape
     return options.heads, batch * (steps + 1), padded(record_of(options, inputs).end)
@@ -79,12 +89,21 @@ def units_by_head(planner: Planner, unit_params: View | None, heads: int) -> Vie
     return planner.reshape(by_head, (heads, count * width // heads))
 
 
+def mask_scratch(
+    planner: Planner, options: ScanOptions, inputs: ScanInputs[View], threads: int, rows: int
+) -> View | None:
+    """For each thread, room for so many rows of the cell's masks, and for as many of the feedback mask."""
+    if not (inputs.masks or inputs.feedback_mask):
+        return None
+    return planner.empty(threads, 2, rows, padded(max(options.cell.masks, 1) * head_width(options, inputs)))
+
+
 @lru_cache(256)
 def cell_kernel(cell: TracedCell, backward: bool) -> Kernel:
-    """Forward: (records, unit parameters) to states. Backward: the same and the states' gradients, to theirs."""
+    """Forward: records, unit parameters and masks to states. Backward: those and the states' gradients, to theirs."""
     units, fields = cell.unit_params, len(cell.initial)
-    terms = cell.forward.inputs - fields - units
-    inputs: tuple[Role, ...] = (("in", terms + fields), ("in", units))
+    terms = cell.forward.inputs - fields - units - cell.masks
+    inputs: tuple[Role, ...] = (("in", terms + fields), ("in", units), ("in", cell.masks))
     if backward:
         return program_kernel(cell.backward, (*inputs, ("in", fields), ("out", terms), ("out", fields), ("sum", units)))
     return program_kernel(cell.forward, (*inputs, ("out", fields)))
@@ -165,15 +184,31 @@ def exchange(ours: Array, theirs: Array, gather: bool) -> None:
     copy(ours if gather else theirs, theirs if gather else ours)
 
 
-@inlined
-def move_steps(records: Array, sequence: Array, rows: Array, first: int, stop: int, reverse: bool, gather: bool) -> int:
-    """Copy the real steps in a range from (B, T, width) to records, or back; return how many there were."""
+@routine
+def move_steps(
+    team: Team, records: Floats2, sequence: Floats3, rows: Integers2, first: int, stop: int, reverse: bool, gather: bool
+) -> None:
+    """Copy the real steps in a range from (B, T, width) to records, or back."""
     count = 0
     for step in range(first, stop):
         for member in range(running(rows, step)):
             exchange(records[count], sequence[rows[ROW, member], time_of(rows, member, step, reverse)], gather)
             count += 1
+
+
+@inlined
+def count_records(rows: Array, first: int, stop: int) -> int:
+    """How many real steps the rows have in a range."""
+    count = 0
+    for member in range(rows.shape[1]):
+        count += max(min(rows[LENGTH, member], stop) - first, 0)
     return count
+
+
+@inlined
+def apply_mask(out: Array, matrix: Array, mask: Array) -> None:
+    for row in range(len(out)):
+        multiply_rows(out[row], matrix[row], mask[row])
 
 
 @inlined

@@ -37,13 +37,22 @@ def _clamp(x: Lanes, low: float, high: float) -> Lanes:
     return (x > high).select(high, x)
 
 
-def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
-    """(s, p) with exp(x) = s·(1 + p), for x from −88, where s is 0, to 89, where it is inf."""
+def _reduce(x: Lanes) -> tuple[Lanes, Lanes]:
+    """(s, r) with exp(x) = s·exp(r) and |r| ≤ ln 2 / 2, for x from −88, where s is 0, to 89, where it is inf."""
     rounded = x * (1 / math.log(2)) + _ROUNDER
     power = rounded - _ROUNDER
-    rest = x - power * _LN2_HIGH - power * _LN2_LOW
-    series = _fit(lambda r: (math.expm1(r) - r) / r**2, -0.347, 0.348, 4, rest)
-    return rounded.bitwise("shl", 23), series * (rest * rest) + rest
+    return rounded.bitwise("shl", 23), x - power * _LN2_HIGH - power * _LN2_LOW
+
+
+def _expm1_over(rest: Lanes) -> Lanes:
+    """expm1(r) / r."""
+    return _fit(lambda r: (math.expm1(r) - r) / r**2, -0.347, 0.348, 4, rest) * rest + 1
+
+
+def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
+    """(s, p) with exp(x) = s·(1 + p)."""
+    scale, rest = _reduce(x)
+    return scale, _expm1_over(rest) * rest
 
 
 def exp(x: Lanes) -> Lanes:

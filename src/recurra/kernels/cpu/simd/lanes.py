@@ -1,5 +1,6 @@
 """A vector whose arithmetic emits LLVM instructions, so that vector code reads as ordinary Python."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,10 +104,19 @@ class Lanes:
         """Pick lanes by number; those of `other` follow this vector's."""
         return self.wrap(self.builder.shuffle_vector(self.value, (other or self).value, integers(lanes)))
 
-    def fold(self, width: int) -> "Lanes":
-        """Add the upper half to the lower until `width` lanes are left."""
+    def fold(self, width: int, combine: Callable[["Lanes", "Lanes"], "Lanes"] = operator.add) -> "Lanes":
+        """Add the upper half to the lower, or `combine` the two otherwise, until `width` lanes are left."""
         half = self.width // 2
-        return self if half < width else (self.shuffle(range(half)) + self.shuffle(range(half, self.width))).fold(width)
+        if half < width:
+            return self
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.width))).fold(width, combine)
+
+    def first(self, count: ir.Value | None, otherwise: float) -> "Lanes":
+        """The first `count` lanes, or all of them, with `otherwise` in the rest."""
+        if count is None:
+            return self
+        inside = _first_lanes(self.builder, count, self.width)
+        return self.wrap(self.builder.select(inside, self.value, self.like(otherwise).value))
 
     def bitwise(self, instruction: str, operand: int) -> "Lanes":
         """Apply an integer instruction to the bits of each lane."""

@@ -171,6 +171,12 @@ def scale(out: Array, row: Array, factor: float) -> None:
 
 
 @inlined
+def multiply_rows(out: Array, left: Array, right: Array) -> None:
+    for j in vectors(out):
+        store(out, j, load(left, j) * load(right, j))
+
+
+@inlined
 def products(left: Array, right: Array) -> Any:
     """A vector whose `total` is the dot product of two rows."""
     result = splat(0)
