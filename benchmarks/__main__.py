@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import classic, features, language, recurrences, report, resources, stepping
+from benchmarks import classic, features, language, recurrences, report, resources, small_calls, stepping
 from benchmarks.measure import matmul_rate
 from recurra.kernels.cpu.simd.host import CPU
 
@@ -21,6 +21,8 @@ PARTS = {
     for part in (
         *(recurrences.slstm, recurrences.mlstm, classic.classic, language.language),
         *(stepping.tokens, stepping.cells, stepping.bandwidth, features.padding, features.own_cell),
+        *(features.norms, features.noise),
+        *(small_calls.one_step, small_calls.short_sequences, small_calls.sentences, small_calls.small_networks),
         *(resources.memory, resources.start_up),
     )
 }

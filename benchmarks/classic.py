@@ -1,11 +1,9 @@
 """RNN, GRU and LSTM layers beside torch.nn, ONNX Runtime and the machine's matmul rate."""
 
-import io
-
 import torch
 
 import recurra
-from benchmarks.measure import Result, check_equal, forward, matmul_rate, onnx_session, race, train, with_held_out
+from benchmarks.measure import Result, check_equal, forward, in_onnx_runtime, matmul_rate, race, train, with_held_out
 
 # (B, T, D), with inputs as wide as the layer.
 SHAPES = [(1, 512, 64), (16, 256, 64), (32, 256, 128), (3, 1000, 50), (3, 1000, 100)]
@@ -13,19 +11,12 @@ SHAPES += [(1, 256, 256), (3, 1000, 200), (32, 128, 256), (64, 128, 512)]
 HELD_OUT = [(7, 90, 40), (24, 150, 112), (20, 100, 320), (1, 30, 96)]
 
 
-def _in_onnx_runtime(layer, x):
-    exported = io.BytesIO()
-    torch.onnx.export(layer, (x,), exported, input_names=["x"], dynamo=False)
-    session, feed = onnx_session(exported.getvalue()), {"x": x.numpy()}
-    return lambda: session.run(None, feed)[0]
-
-
 def _case(name, shape, held_out):
     batch, steps, width = shape
     theirs, x = getattr(torch.nn, name)(width, width), torch.randn(steps, batch, width)
-    ours, runtime = recurra.from_torch(theirs), _in_onnx_runtime(theirs, x)
+    ours, runtime = recurra.from_torch(theirs), in_onnx_runtime(theirs, x)
     check_equal(ours(x)[0], theirs(x)[0])
-    check_equal(ours(x)[0], runtime())
+    check_equal(ours(x)[0], runtime()[0])
     operations = 2 * batch * steps * (theirs.weight_ih_l0.numel() + theirs.weight_hh_l0.numel())
 
     def result(work, peer, own, other):

@@ -1,11 +1,15 @@
-"""What lengths, resets and a cell of one's own cost."""
+"""What lengths, resets, dropout, zoneout and a cell of one's own cost."""
 
 from functools import partial
 
 import torch
+from torch.nn.functional import layer_norm
 
 import recurra
-from benchmarks.measure import Result, check_equal, race, train
+from benchmarks.measure import Result, check_equal, race, train, with_held_out
+
+# (B, T, D), with inputs as wide as the layer.
+SHAPES, HELD_OUT = [(16, 128, 128), (8, 256, 64), (32, 64, 256)], [(5, 200, 48), (20, 80, 160)]
 
 
 def _training(module, x, **padding):
@@ -62,3 +66,45 @@ def own_cell():
         "peephole LSTM (8, 256, 64)",
         *race(ours=_training(layer, x), loop=loop).values(),
     )
+
+
+class LayerNormLSTM(recurra.Cell):
+    input_terms = recurrent_terms = 4
+    state = dict.fromkeys("hc", 0.0)
+    unit_params = {"gain": 1.0, "shift": 0.0}  # noqa: RUF012
+
+    def update(x, r, state, unit):
+        i, f, g, o = (layer_norm(a + b, a.shape[-1:]) for a, b in zip(x, r, strict=True))
+        c = f.sigmoid() * state.c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * layer_norm(c, c.shape[-1:], unit.gain, unit.shift).tanh(), c
+
+
+class LayerNormGRU(recurra.Cell):
+    input_terms = recurrent_terms = 3
+
+    def update(x, r, state, unit):
+        reset, keep = (layer_norm(x[gate] + r[gate], state.h.shape[-1:]).sigmoid() for gate in (0, 1))
+        candidate = layer_norm(x[2] + reset * r[2], state.h.shape[-1:]).tanh()
+        return (torch.lerp(candidate, state.h, keep),)
+
+
+def _beside_plain(name, variants):
+    """Training with each variant, which is made from the width, beside the plain layer of this name."""
+    for (batch, steps, width), held_out in with_held_out(SHAPES, HELD_OUT):
+        x, case = torch.randn(steps, batch, width), f"{name} {(batch, steps, width)}"
+        contenders = {work: _training(build(width, width), x) for work, build in variants.items()}
+        times = race(plain=_training(getattr(recurra, name)(width, width), x), **contenders)
+        for work in variants:
+            yield Result(f"Train with {work}", "the plain layer", case, times[work], times["plain"], held_out=held_out)
+
+
+def norms():
+    for name, cell in (("LSTM", LayerNormLSTM), ("GRU", LayerNormGRU)):
+        yield from _beside_plain(name, {"layer norms in a user's cell": partial(recurra.Recurrent, cell)})
+
+
+def noise():
+    for name in ("LSTM", "GRU", "sLSTM"):
+        layer = getattr(recurra, name)
+        variants = {"recurrent dropout": partial(layer, recurrent_dropout=0.2), "zoneout": partial(layer, zoneout=0.1)}
+        yield from _beside_plain(name, variants)

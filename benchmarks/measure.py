@@ -1,5 +1,6 @@
 """Time contenders side by side, after checking that they compute the same thing."""
 
+import io
 import statistics
 import time
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 ROUNDS = 5
 BURST_SECONDS = 0.04
@@ -75,14 +77,18 @@ def matmul_rate():
     return 2 * 1536**3 / min(race(**contenders).values())
 
 
-def onnx_session(model):
+def in_onnx_runtime(module, *inputs, threads=None):
+    """A function that runs the exported module on these inputs, and returns its flattened outputs."""
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    exported, options = io.BytesIO(), onnxruntime.SessionOptions()
+    torch.onnx.export(module, inputs, exported, dynamo=False)
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or its threads slow the next contender.
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(model, options)
+    session = onnxruntime.InferenceSession(exported.getvalue(), options)
+    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), tree_leaves(inputs), strict=True)}
+    return lambda: session.run(None, feed)
 
 
 def with_held_out(tuned, held_out):

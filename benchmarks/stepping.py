@@ -1,13 +1,11 @@
 """One step at a time, at batch 1."""
 
-import io
-
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import recurra
 from benchmarks import models
-from benchmarks.measure import Result, check_equal, onnx_session, race
+from benchmarks.measure import Result, check_equal, in_onnx_runtime, race
 
 STEPS = 200  # Timed together, as one step is too short for the clock.
 
@@ -53,14 +51,6 @@ class _OfficialStep(torch.nn.Module):
         return logits, *tree_flatten(state)[0]
 
 
-def _in_onnx_runtime(official, token):
-    step, exported = _OfficialStep(official, token), io.BytesIO()
-    torch.onnx.export(step, (token, *step.state), exported, dynamo=False)
-    session = onnx_session(exported.getvalue())
-    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), (token, *step.state), strict=True)}
-    return lambda: session.run(None, feed)[0]
-
-
 @torch.no_grad()
 def _token_case(dim, blocks, slstm_at):
     official, token = models.paper(dim, blocks, slstm_at).eval(), torch.tensor([[65]])
@@ -69,8 +59,9 @@ def _token_case(dim, blocks, slstm_at):
     check_equal(stepper(token[0]), official.step(token)[0][0])
     peers = {"official step": _repeated(official.step, token, state)}
     if not slstm_at:
-        runtime = _in_onnx_runtime(official, token)
-        check_equal(stepper(token[0]), runtime()[0])
+        step = _OfficialStep(official, token)
+        runtime = in_onnx_runtime(step, token, *step.state)
+        check_equal(stepper(token[0]), runtime()[0][0])
         peers["official in ONNX Runtime"] = _repeated(runtime)
 
     def generating(tokens):
