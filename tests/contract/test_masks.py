@@ -175,3 +175,14 @@ def test_it_is_0_in_padding_and_ends_in_the_final_state(name):
         assert not any(field[length:, :, row].any() for field in history)
     if module.bidirectional:
         assert_near([field[0, 1] for field in history], [field[1] for field in final])
+
+
+@pytest.mark.parametrize("option", ["recurrent_dropout", "zoneout"])
+@pytest.mark.parametrize("kind", [recurra.GRU, recurra.sLSTM])
+def test_a_rate_may_be_set_later(kind, option):
+    built, later, x = kind(4, 8, **{option: 0.5}), kind(4, 8), torch.randn(5, 2, 4)
+    later.load_state_dict(built.state_dict())
+    setattr(later, option, 0.5)
+    found, expected = ((torch.manual_seed(0), layer(x)[0])[1] for layer in (later, built))
+    assert torch.equal(found, expected)
+    assert later.config == built.config

@@ -104,13 +104,13 @@ def _raise_as_torch(layer: Any, input: Any, hx: Any, refusal: Exception) -> None
     ask_torch(lambda *arguments: layer._original.forward(layer, *arguments), input, hx, refusal)
 
 
-def _add_noise(layer: Any, recurrent_dropout: float, zoneout: float) -> None:
-    if any(noise := Noise.checked(recurrent_dropout, zoneout)):
-        cell = CELLS[layer.mode].cell
-        layer._recurra_noise = (
-            noise,
-            trace_cell(cell, Variant(zoned_fields=noise.zoned_fields(len(cell.state), layer.proj_size))),
-        )
+def _set_noise(layer: Any, recurrent_dropout: float, zoneout: float) -> None:
+    noise, cell = Noise.checked(recurrent_dropout, zoneout), CELLS[layer.mode].cell
+    if any(noise):
+        variant = Variant(zoned_fields=noise.zoned_fields(len(cell.state), layer.proj_size))
+        layer._recurra_noise = noise, trace_cell(cell, variant)
+    else:
+        vars(layer).pop("_recurra_noise", None)
 
 
 def _noise(layer: Any) -> Noise:
@@ -122,14 +122,20 @@ class _Layer(DropIn):
 
     output_size = Overridable(output_size)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Noise._fields and type(self).__module__ == __name__:
+            _set_noise(self, *_noise(self)._replace(**{name: value}))
+        else:
+            super().__setattr__(name, value)
+
     @Overridable
     def recurrent_dropout(self) -> float:
-        """The rate that the layer was built with."""
+        """The rate at which units of the fed-back output are dropped in training."""
         return _noise(self).recurrent_dropout
 
     @Overridable
     def zoneout(self) -> float:
-        """The rate that the layer was built with."""
+        """The rate at which units keep their previous state."""
         return _noise(self).zoneout
 
     @Overridable
@@ -169,7 +175,7 @@ class RNN(_Layer, nn.RNN):
     ) -> None:
         layout = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
-        _add_noise(self, recurrent_dropout, zoneout)
+        _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,
@@ -206,7 +212,7 @@ class GRU(_Layer, nn.GRU):
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
-        _add_noise(self, recurrent_dropout, zoneout)
+        _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,
@@ -243,7 +249,7 @@ class LSTM(_Layer, nn.LSTM):
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional, proj_size
         super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
-        _add_noise(self, recurrent_dropout, zoneout)
+        _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
         self,
