@@ -13,8 +13,8 @@ _EXPORTS = {
     "ops": ["use_backend"],
     "nn": [
         *["RNNCell", "GRUCell", "LSTMCell", "XLSTMCell", "LSTMState", "XLSTMState"],
-        *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "xLSTM", "LanguageModel", "Stepper"],
-        *["detach_state", "move_state", "select_rows", "from_torch", "to_torch"],
+        *["RNN", "GRU", "LSTM", "sLSTM", "mLSTM", "Recurrent", "Block", "xLSTM", "LanguageModel", "Stepper"],
+        *["detach_state", "move_state", "select_rows", "join_rows", "from_torch", "to_torch"],
         *["pad", "pool", "group_by_length", "beam_search"],
     ],
     "tables": ["read_table"],

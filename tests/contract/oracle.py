@@ -91,10 +91,10 @@ def slstm(x, r, state, forget_gate, clip=None):
     return in_rows(outputs, state.h), state
 
 
-def mlstm(q, k, v, gates, state, forget_gate):
+def mlstm(q, k, v, gates, state, forget_gate, input_gate="exp"):
     """The heads lie side by side in the last axis; `gates` holds the input gates and then the forget gates."""
     i, f = gates.chunk(2, 1)
-    heads, outputs = i.shape[1], []
+    i, heads, outputs = logsigmoid(i) if input_gate == "sigmoid" else i, i.shape[1], []
     q, k, v = (x.reshape(len(x), heads, x.shape[1] // heads) for x in (q, k, v))
     shape = (heads, k.shape[2], v.shape[2])
     c, n, m = state or (q.new_zeros(shape), q.new_zeros(shape[:2]), q.new_zeros(heads))
@@ -155,7 +155,8 @@ def dense(part, x):
 
 def _mlstm_direction(layer, index, x, state):
     w = layer.layers[index]
-    h, state = mlstm(dense(w.q, x), dense(w.k, x), dense(w.v, x), dense(w.gates, x), state, layer.forget_gate)
+    q, k, v, gates = (dense(part, x) for part in (w.q, w.k, w.v, w.gates))
+    h, state = mlstm(q, k, v, gates, state, layer.forget_gate, layer.input_gate)
     y = sigmoid(dense(w.output_gate, x)) * h
     return dense(w.projection, y) if layer.proj_size else y, state
 
@@ -190,19 +191,23 @@ def convolve(part, x, history):
     return silu(in_rows(outputs, part.bias)), inputs[len(x) :]
 
 
+def _gates(config):
+    return config["forget_gate"], config["input_gate"]
+
+
 def _paper_mlstm(config, w, x, state):
     memory, history = state or (None, None)
     u = dense(w.up, x)
     c, history = convolve(w.conv, u, history) if config["conv_width"] else (silu(u), u[:0])
     q, k, v = blockwise(w.q, c), blockwise(w.k, c), blockwise(w.v, u)
-    h, memory = mlstm(q, k, v, dense(w.gates, torch.cat([q, k, v], 1)), memory, config["forget_gate"])
+    h, memory = mlstm(q, k, v, dense(w.gates, torch.cat([q, k, v], 1)), memory, *_gates(config))
     y = (norm(w.head_norm, h, config["norm_eps"], config["num_heads"]) + w.skip * c) * silu(dense(w.up_gate, x))
     return dense(w.down, y), (memory, history)
 
 
 def _large_mlstm(config, w, x, state):
     gates = 15 * tanh(dense(w.gates, x) / 15)
-    h, state = mlstm(dense(w.q, x), dense(w.k, x), dense(w.v, x), gates, state, config["forget_gate"])
+    h, state = mlstm(dense(w.q, x), dense(w.k, x), dense(w.v, x), gates, state, *_gates(config))
     y = sigmoid(dense(w.output_gate, x)) * norm(w.head_norm, h, config["norm_eps"], config["num_heads"])
     return dense(w.down, y), state
 
@@ -215,6 +220,24 @@ def _paper_slstm(config, w, x, state):
     ]
     h, memory = slstm(torch.cat(pairs, 2), w.recurrent, memory, config["forget_gate"], config["gradient_clip"])
     return norm(w.head_norm, h, config["norm_eps"], heads), (memory, history)
+
+
+def _layer_mixer(w, x, state, lengths, resets, reverse=False):
+    """The mixer is a layer of one direction, whose state has its rows on axis 1."""
+
+    def document(x, start):
+        y, final = _layer(w.layer, x[None], start and tree_map(lambda s: s[:, None], start[0]), None, None)
+        return y[0] if w.down is None else dense(w.down, y[0]), (tree_map(lambda s: s[:, 0], final),)
+
+    def swapped(state):
+        return state and tree_map(lambda s: s.transpose(0, 1), state)
+
+    y, final = by_document(document, x, swapped(state), lengths, resets, reverse)
+    return y, swapped(final)
+
+
+def _mix(function, w, *arguments):
+    return _layer_mixer(w, *arguments) if hasattr(w, "layer") else by_document(partial(function, w), *arguments)
 
 
 def _without_padding(x, lengths):
@@ -232,13 +255,13 @@ def _network(network, x, state, lengths, resets):
         mix = partial(_paper_slstm if scalar else _large_mlstm if large else _paper_mlstm, config)
         ahead, behind = (start or (None, None)) if config["bidirectional"] else (start, None)
         normed = stream_norm(block.norm, x)
-        y, final = by_document(partial(mix, block.mixer), normed, ahead, lengths, resets)
+        y, final = _mix(mix, block.mixer, normed, ahead, lengths, resets)
         if config["bidirectional"]:
-            back, behind = by_document(partial(mix, block.reverse_mixer), normed, behind, lengths, resets, True)
+            back, behind = _mix(mix, block.reverse_mixer, normed, behind, lengths, resets, True)
             y, final = y + back, (final, behind)
         x = x + y
         finals.append(final)
-        if scalar or large:
+        if scalar or large or hasattr(block.mixer, "layer"):
             u, w = stream_norm(block.ffn_norm, x), block.ffn
             x = x + dense(w.down, (silu if large else gelu)(dense(w.up_gate, u)) * dense(w.up, u))
     return _without_padding(stream_norm(network.norm, x), lengths), tuple(finals)

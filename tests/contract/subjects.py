@@ -86,9 +86,9 @@ class MatrixOperation(nn.Module):
 
     batch_first = True
 
-    def __init__(self, heads=2, keys=3, values=5, forget_gate="sigmoid"):
+    def __init__(self, heads=2, keys=3, values=5, forget_gate="sigmoid", input_gate="exp"):
         super().__init__()
-        self.heads, self.forget_gate = heads, forget_gate
+        self.heads, self.forget_gate, self.input_gate = heads, forget_gate, input_gate
         self.widths = [heads * keys, heads * keys, heads * values, 2 * heads]
         self.input_size = sum(self.widths)
 
@@ -97,11 +97,12 @@ class MatrixOperation(nn.Module):
 
     def forward(self, x, state=None, **padding):
         q, k, v = (t.view(*t.shape[:2], self.heads, t.shape[2] // self.heads) for t in x.split(self.widths, 2)[:3])
-        h, state = ops.mlstm(q, k, v, *self.gates(x), state, forget_gate=self.forget_gate, **padding)
+        options = {"forget_gate": self.forget_gate, "input_gate": self.input_gate}
+        h, state = ops.mlstm(q, k, v, *self.gates(x), state, **options, **padding)
         return h.flatten(2), state
 
     def equation(self, x, state):
-        return oracle.mlstm(*x.split(self.widths, 1), state, self.forget_gate)
+        return oracle.mlstm(*x.split(self.widths, 1), state, self.forget_gate, self.input_gate)
 
 
 def layer(kind, input_size=5, hidden_size=6, **options):
@@ -136,6 +137,7 @@ LAYERS = {
     "sLSTM-exp": partial(layer, recurra.sLSTM, forget_gate="exp"),
     "mLSTM": partial(layer, recurra.mLSTM, num_heads=2, key_size=8),
     "mLSTM-exp": partial(layer, recurra.mLSTM, forget_gate="exp", proj_size=4, num_layers=2),
+    "mLSTM-sigmoid": partial(layer, recurra.mLSTM, num_heads=2, input_gate="sigmoid"),
     "peephole": own(Peephole, num_heads=2),
     "minimal-GRU": own(MinimalGRU),
     "unfused": own(Normed),
@@ -145,12 +147,14 @@ NETWORKS = {
     "mLSTM-block-biased": partial(network, bias=True),
     "sLSTM-block": partial(network, slstm_at=[0]),
     "large-block": partial(network, variant="large", bias=True),
+    "peephole-block": partial(network, mixer=lambda dim: recurra.Recurrent(Peephole, dim, 6)),
 }
 OPERATIONS = {
     "ops.slstm": ScalarOperation,
     "ops.slstm-exp": partial(ScalarOperation, forget_gate="exp"),
     "ops.mlstm": MatrixOperation,
     "ops.mlstm-exp": partial(MatrixOperation, forget_gate="exp"),
+    "ops.mlstm-sigmoid": partial(MatrixOperation, input_gate="sigmoid"),
 }
 MODULES = LAYERS | NETWORKS
 SUBJECTS = MODULES | OPERATIONS

@@ -1,6 +1,7 @@
 """Modules with parameters: cells, layers, blocks and networks."""
 
 from recurra.equations.cells import LSTMState, XLSTMState
+from recurra.nn.blocks import Block
 from recurra.nn.cells import XLSTMCell
 from recurra.nn.classic import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, from_torch, to_torch
 from recurra.nn.language_model import LanguageModel
@@ -9,7 +10,7 @@ from recurra.nn.mlstm import mLSTM
 from recurra.nn.padding import group_by_length, pad, pool
 from recurra.nn.parts import Dropout, Linear, Norm
 from recurra.nn.search import beam_search
-from recurra.nn.state import detach_state, move_state, select_rows
+from recurra.nn.state import detach_state, join_rows, move_state, select_rows
 from recurra.nn.stepper import Stepper
 from recurra.nn.xlstm import xLSTM
 
@@ -17,6 +18,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Block",
     "Dropout",
     "GRUCell",
     "LSTMCell",
@@ -33,6 +35,7 @@ __all__ = [
     "detach_state",
     "from_torch",
     "group_by_length",
+    "join_rows",
     "mLSTM",
     "move_state",
     "pad",

@@ -1,12 +1,17 @@
 """The options of an xLSTM network, with every width worked out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+from torch import nn
 
 from recurra.equations.gating import ACTIVATIONS
 from recurra.ops.checks import check_choice, check_clip, check_heads, check_sizes
-from recurra.ops.recurrences import FORGET_GATES
+from recurra.ops.recurrences import FORGET_GATES, INPUT_GATES
+
+MakeMixer = Callable[[int], nn.Module]  # Takes the width of the residual stream.
+Mixers = MakeMixer | Mapping[int, MakeMixer] | None
 
 
 @dataclass(init=False)
@@ -17,12 +22,15 @@ class Architecture:
         dim: The width of the residual stream.
         num_blocks: How many blocks there are.
         slstm_at: The indices of the sLSTM blocks; the others are mLSTM blocks.
+        mixer: A function from `dim` to a new layer, which takes the mLSTM's place: see `recurra.Block`. Or a dict of
+            such functions by the index of their block.
         num_heads: The heads of each block.
         variant: "paper" for the blocks of the xLSTM paper, or "large" for the mLSTM block of xLSTM 7B.
         conv_width: The steps that the causal convolutions see, or 0 for none. The large block has none.
         dropout: The rate at which each residual branch's output is dropped.
         bidirectional: Whether each block also has a mixer that reads backwards. Their outputs are added.
         forget_gate: "sigmoid" or "exp".
+        input_gate: That of the mLSTM blocks: "exp" or "sigmoid".
         gradient_clip: A bound on each element of the gradient through the sLSTM's R; the paper trains with 10.
         inner_dim: The width of the mLSTM values: about 2·dim, or dim in the large variant.
         key_dim: The width of the large variant's queries and keys: dim / 2.
@@ -47,6 +55,7 @@ class Architecture:
     dropout: float
     bidirectional: bool
     forget_gate: str
+    input_gate: str
     gradient_clip: float | None
     inner_dim: int
     key_dim: int | None
@@ -67,12 +76,14 @@ class Architecture:
         dim: int,
         num_blocks: int,
         slstm_at: Iterable[int] = (),
+        mixer: Mixers = None,
         num_heads: int = 4,
         variant: str = "paper",
         conv_width: int = 4,
         dropout: float = 0.0,
         bidirectional: bool = False,
         forget_gate: str = "sigmoid",
+        input_gate: str = "exp",
         gradient_clip: float | None = None,
         inner_dim: int | None = None,
         key_dim: int | None = None,
@@ -90,9 +101,10 @@ class Architecture:
         check_sizes(dim=dim, num_blocks=num_blocks, num_heads=num_heads)
         self.dim, self.num_blocks, self.num_heads = dim, num_blocks, num_heads
         self.variant, self.slstm_at = check_choice("variant", variant, ("paper", "large")), sorted(set(slstm_at))
+        self.mixers = self._by_block(mixer)  # It is no field, since a network's config holds no code.
         self.conv_width, self.qkv_block_size = conv_width, qkv_block_size
         self.dropout, self.gradient_clip = dropout, gradient_clip
-        self.forget_gate, self.gate_cap = forget_gate, gate_cap
+        self.forget_gate, self.input_gate, self.gate_cap = forget_gate, input_gate, gate_cap
         self.bidirectional, self.bias, self.final_norm = bidirectional, bias, final_norm
         self.slstm_heads = num_heads if slstm_heads is None else slstm_heads
         self.slstm_conv_width = conv_width if slstm_conv_width is None else slstm_conv_width
@@ -126,10 +138,26 @@ class Architecture:
         """The paper's initialisation of maps back into it."""
         return 2 / (self.num_blocks * math.sqrt(self.dim))
 
+    def _by_block(self, mixer: Mixers) -> dict[int, MakeMixer]:
+        if mixer is None:
+            return {}
+        free = [index for index in range(self.num_blocks) if index not in self.slstm_at]
+        mixers = dict(mixer) if isinstance(mixer, Mapping) else dict.fromkeys(free, mixer)
+        for index, make in mixers.items():
+            if index not in free:
+                raise ValueError(f"mixer's keys must be among the blocks {free}, which are not sLSTM's, got {index!r}")
+            if isinstance(make, nn.Module) or not callable(make):
+                raise TypeError(
+                    "each block needs a mixer of its own, so mixer must be a function that makes one, such as "
+                    f"lambda dim: recurra.GRU(dim, dim); got a {type(make).__name__}"
+                )
+        return mixers
+
     def _check(self) -> None:
         check_sizes(inner_dim=self.inner_dim, qkv_block_size=self.qkv_block_size)
         check_sizes(0, conv_width=self.conv_width, slstm_conv_width=self.slstm_conv_width, ffn_dim=self.ffn_dim)
         check_choice("forget_gate", self.forget_gate, FORGET_GATES)
+        check_choice("input_gate", self.input_gate, INPUT_GATES)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_clip(self.gradient_clip)
         for name, value in {"norm_eps": self.norm_eps, "gate_cap": self.gate_cap or 0}.items():
@@ -141,7 +169,7 @@ class Architecture:
             raise ValueError(f"slstm_at must hold indices from 0 to {self.num_blocks - 1}, got {self.slstm_at}")
         if self.slstm_at:
             check_heads("dim", self.dim, self.slstm_heads)
-        if len(self.slstm_at) < self.num_blocks:
+        if len(self.slstm_at) + len(self.mixers) < self.num_blocks:
             check_heads("the mLSTM's inner_dim", self.inner_dim, self.num_heads)
         if self.key_dim is not None:
             if not self.large:

@@ -1,7 +1,7 @@
 """Modules as JSON and back. A name from a file only ever selects among the classes listed here."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,37 +13,47 @@ from torch.utils.checkpoint import checkpoint
 from recurra.equations import Cell, cells
 from recurra.errors import InputError
 from recurra.kernels.traced import Traced
+from recurra.nn.architecture import MakeMixer
+from recurra.nn.blocks import Block
 from recurra.nn.cells import XLSTMCell
 from recurra.nn.classic import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from recurra.nn.language_model import LanguageModel
+from recurra.nn.layer_mixer import LayerMixer
 from recurra.nn.layers import Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
 from recurra.nn.xlstm import xLSTM
 
-_CLASSES = (RNNCell, GRUCell, LSTMCell, XLSTMCell, RNN, GRU, LSTM, sLSTM, mLSTM, Recurrent, xLSTM, LanguageModel)
+_CLASSES = (
+    *(RNNCell, GRUCell, LSTMCell, XLSTMCell),
+    *(RNN, GRU, LSTM, sLSTM, mLSTM, Recurrent),
+    *(Block, xLSTM, LanguageModel),
+)
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in _CLASSES}
 _BUILT_IN_CELLS = {cell.__name__: cell for cell in (*cells.RNN.values(), cells.GRU, cells.LSTM, *cells.SLSTM.values())}
 
 LARGEST_SIZE = 2**20  # Unless the weights themselves have a longer axis.
 _DEPTHS = ("num_blocks", "num_layers", "networks")
 _REAL_NUMBERS = ("dropout", "gradient_clip", "gate_cap", "logit_cap", "norm_eps")
-_NOT_NUMBERS = {"backbone": dict, "cell": dict, "slstm_at": list} | dict.fromkeys(
-    ("activation", "forget_gate", "nonlinearity", "variant"), str
+_NOT_NUMBERS = {"backbone": dict, "cell": dict, "mixers": dict, "slstm_at": list} | dict.fromkeys(
+    ("activation", "forget_gate", "input_gate", "nonlinearity", "variant"), str
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks", "_state_dict_hooks")
 
 Shapes = Mapping[str, Sequence[int]]
+Cells = type[Cell] | Iterable[type[Cell]] | None  # The user's own cells that a saved model runs.
 
 
 def describe(module: nn.Module) -> tuple[str, dict[str, Any]]:
     """The kind and config from which `rebuild` makes this module again; an error now if it could not."""
     kind, config = _describe(module)
-    cell = next((part.cell for part in module.modules() if type(part) is Recurrent), None)
+    own_cells = _OwnCells(
+        {part.cell for part in module.modules() if type(part) is Recurrent} - {*_BUILT_IN_CELLS.values()}
+    )
     problem = f"this {kind} was altered after it was built, so it would load as another model"
     advice = "; undo that, or save its state_dict instead"
     tensors = module.state_dict()
     try:
-        empty = _construct(kind, config, tensors, cell)
+        empty = _construct(kind, config, tensors, own_cells)
         check_weights(tensors, empty, "its weights are not those of its arguments")
     except InputError as error:
         raise InputError(f"{problem}: {error}{advice}") from error
@@ -52,9 +62,9 @@ def describe(module: nn.Module) -> tuple[str, dict[str, Any]]:
     return kind, config
 
 
-def rebuild(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], cell: type[Cell] | None = None) -> Any:
+def rebuild(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], cell: Cells = None) -> Any:
     """Build a module in evaluation mode around `tensors`, which become its parameters without being copied."""
-    module = _construct(kind, config, tensors, cell)
+    module = _construct(kind, config, tensors, _OwnCells(cell))
     check_weights(tensors, module, "the weights do not match the config")
     parameters = {id(tensor): nn.Parameter(tensor) for tensor in tensors.values()}
     module.load_state_dict({name: parameters[id(tensor)] for name, tensor in tensors.items()}, assign=True)
@@ -163,12 +173,26 @@ def _describe(module: Any) -> tuple[str, dict[str, Any]]:
             "networks, language models and forecasters. For any other module, save its state_dict"
         )
     config = dict(module.config)
+    if config.get("input_gate") == "exp":  # Left out, so that such a model has the description that it always had.
+        del config["input_gate"]
     if type(module) is LanguageModel:
-        config["backbone"] = dict(zip(("kind", "config"), _describe(module.backbone), strict=True))
+        config["backbone"] = _describe_part(module.backbone)
+    if type(module) in (Block, xLSTM) and (mixers := _describe_mixers(getattr(module, "blocks", [module]))):
+        config["mixers"] = mixers
     if type(module) is Recurrent:
         built_in = module.cell in _BUILT_IN_CELLS.values()
         config["cell"] = {"name": module.cell.__name__, "built_in": built_in, "declares": _declaration(module.cell)}
     return type(module).__name__, config
+
+
+def _describe_part(module: nn.Module) -> dict[str, Any]:
+    return dict(zip(("kind", "config"), _describe(module), strict=True))
+
+
+def _describe_mixers(blocks: Iterable[nn.Module]) -> dict[str, list[dict[str, Any]]]:
+    """By the index of each block that was given its mixer, the layer of each direction."""
+    layers = [[part.layer for part in block.children() if type(part) is LayerMixer] for block in blocks]
+    return {str(index): list(map(_describe_part, pair)) for index, pair in enumerate(layers) if pair}
 
 
 def _declaration(cell: type[Cell]) -> dict[str, Any]:
@@ -176,24 +200,37 @@ def _declaration(cell: type[Cell]) -> dict[str, Any]:
     return terms | {"state": list(cell.state), "unit_params": list(cell.unit_params)}
 
 
-def _construct(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], cell: type[Cell] | None) -> Any:
+def _construct(kind: str, config: Mapping[str, Any], tensors: Mapping[str, Tensor], own_cells: "_OwnCells") -> Any:
     """The module that `tensors` are for, on the meta device, where it takes no memory and draws no random numbers."""
     if kind not in KINDS:
         raise InputError(f"this release does not know models of the kind {kind!r}: upgrade recurra")
+
+    def part(saved: Mapping[str, Any]) -> Any:
+        return _construct(saved["kind"], saved["config"], tensors, own_cells)
+
     try:
         arguments = dict(config)
         check_arguments(arguments, tensors)
         if kind == "LanguageModel":
-            arguments["backbone"] = _construct(config["backbone"]["kind"], config["backbone"]["config"], tensors, cell)
+            arguments["backbone"] = part(config["backbone"])
         if kind == "Recurrent":
-            arguments["cell"] = _choose_cell(config["cell"], cell)
+            arguments["cell"] = own_cells.choose(config["cell"])
+        if kind == "Block":
+            arguments |= zip(("mixer", "reverse_mixer"), map(part, arguments.pop("mixers")["0"]), strict=False)
+        if kind == "xLSTM" and (mixers := arguments.pop("mixers", None)):
+            arguments["mixer"] = {int(index): _handing_out([*map(part, pair)]) for index, pair in mixers.items()}
         with WithoutWeights():
             return KINDS[kind](**arguments)
     except InputError:
         raise
-    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"the config does not describe a {kind} that this release can build: {reason}") from error
+
+
+def _handing_out(layers: list[nn.Module]) -> MakeMixer:
+    """Gives a block its layers, which are built already, one direction at a time."""
+    return lambda dim: layers.pop(0)
 
 
 class WithoutWeights(TorchFunctionMode):
@@ -208,11 +245,35 @@ class WithoutWeights(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _choose_cell(saved: Mapping[str, Any], cell: type[Cell] | None) -> type[Cell]:
-    name = saved["name"]
-    if cell is None and not saved["built_in"]:
-        raise InputError(f"this model runs its own cell, whose code is not saved: use recurra.load(..., cell={name})")
-    cell = cell or _BUILT_IN_CELLS[name]
-    if _declaration(cell) != saved["declares"]:
-        raise InputError(f"the saved {name} declared {saved['declares']}, but {cell.__name__} has {_declaration(cell)}")
-    return cell
+class _OwnCells:
+    """Matches the user's cells to those of a description, by name. A model's only cell may have been renamed."""
+
+    def __init__(self, given: Cells) -> None:
+        listed = list(dict.fromkeys(given if isinstance(given, Iterable) else [given] if given else []))
+        for cell in listed:
+            if not (isinstance(cell, type) and issubclass(cell, Cell)):
+                raise TypeError(f"cell must be a subclass of recurra.Cell or a list of them, got {cell!r:.60}")
+        self._by_name = {cell.__name__: cell for cell in listed}
+        self._saved_names: set[str] = set()
+        if twins := [cell.__name__ for cell in listed if self._by_name[cell.__name__] is not cell]:
+            raise InputError(f"two different cells are called {twins[0]}, and a saved model knows its cells by name")
+
+    def choose(self, saved: Mapping[str, Any]) -> type[Cell]:
+        cell = _BUILT_IN_CELLS[saved["name"]] if saved["built_in"] else self._find(saved["name"])
+        if (declared := _declaration(cell)) != saved["declares"]:
+            raise InputError(
+                f"the saved {saved['name']} declared {saved['declares']}, but {cell.__name__} has {declared}"
+            )
+        return cell
+
+    def _find(self, name: str) -> type[Cell]:
+        self._saved_names.add(name)
+        if len(self._saved_names) == len(self._by_name) == 1:
+            return next(iter(self._by_name.values()))
+        if not self._saved_names <= self._by_name.keys():
+            names = ", ".join(sorted(self._saved_names))
+            wanted = f"[{names}]" if len(self._saved_names) > 1 else names
+            raise InputError(
+                f"this model runs its own cell, whose code is not saved: use recurra.load(..., cell={wanted})"
+            )
+        return self._by_name[name]

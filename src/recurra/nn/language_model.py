@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from recurra.equations import gating
 from recurra.kernels.reference.sequences import fill_padding
 from recurra.kernels.traced import trace_map
+from recurra.nn.layer_mixer import call_batch_first, check_layer
 from recurra.nn.parts import Dropout, NormalEmbedding, NormalLinear
+from recurra.nn.state import starting_state
 from recurra.nn.xlstm import xLSTM
 from recurra.ops.checks import Lengths, check_lengths, check_resets, check_sizes, describe
 from recurra.ops.layers import pointwise
@@ -44,9 +46,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(vocab_size=vocab_size)
-        missing = [name for name in ("input_size", "output_size", "batch_first") if not hasattr(backbone, name)]
-        if missing:
-            raise TypeError(f"the backbone lacks {', '.join(missing)}; convert torch.nn layers with recurra.from_torch")
+        check_layer("the backbone", backbone)
         refuse_bidirectional(backbone, "a language model")
         if tie_weights and backbone.input_size != backbone.output_size:
             raise ValueError(f"tie_weights needs equal widths, got {backbone.input_size} and {backbone.output_size}")
@@ -67,6 +67,10 @@ class LanguageModel(nn.Module):
         if self.config["tie_weights"]:
             self.embedding.weight = self.head.weight
 
+    def initial_state(self, batch_size: int) -> Any:
+        """The state that a call without one starts from: the backbone's."""
+        return starting_state(self.backbone, batch_size)
+
     def forward(
         self, ids: Tensor, state: Any = None, *, lengths: Lengths = None, resets: Tensor | None = None
     ) -> tuple[Tensor, Any]:
@@ -75,13 +79,7 @@ class LanguageModel(nn.Module):
             raise ValueError(f"ids must be an integer tensor of shape (B, T), got {describe(ids)}")
         lengths, resets = check_lengths(lengths, ids), check_resets(resets, ids.shape, ids.device)
         x = self.dropout(self._embed(fill_padding(ids.to(torch.int64), lengths)))
-        if self.backbone.batch_first:
-            y, state = self.backbone(x, state, lengths=lengths, resets=resets)
-        else:
-            y, state = self.backbone(
-                x.transpose(0, 1), state, lengths=lengths, resets=resets if resets is None else resets.T
-            )
-            y = y.transpose(0, 1)
+        y, state = call_batch_first(self.backbone, x, state, lengths, resets)
         logits = self.head(self.dropout(y), lengths)
         return logits if self._capped is None else pointwise(self._capped, logits), state
 

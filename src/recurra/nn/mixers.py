@@ -10,10 +10,10 @@ from recurra import ops
 from recurra.equations import gating
 from recurra.kernels.traced import trace_map
 from recurra.nn.architecture import Architecture
-from recurra.nn.parts import BlockLinear, CausalConv, GateMap, Norm, NormalLinear, for_gate, is_plain
+from recurra.nn.parts import BlockLinear, CausalConv, GateMap, Norm, NormalLinear, for_gate, is_plain, zero_field
 from recurra.ops.checks import describe
 from recurra.ops.layers import pointwise, query_key_value
-from recurra.ops.recurrences import mlstm_heads
+from recurra.ops.recurrences import mlstm_heads, mLSTMState, sLSTMState
 
 
 class ConvolvedState(NamedTuple):
@@ -33,13 +33,20 @@ def _no_history(x: Tensor) -> Tensor:
     return x.new_zeros(x.shape[0], 0, x.shape[2], dtype=torch.promote_types(x.dtype, torch.float32))
 
 
+def _empty_memory(mixer: nn.Module, batch_size: int, heads: int, key_dim: int, value_dim: int) -> mLSTMState:
+    shape = (heads, key_dim // heads, value_dim // heads)
+    return mLSTMState(*(zero_field(mixer, batch_size, *shape[:rank]) for rank in (3, 2, 1)))
+
+
 class mLSTMMixer(nn.Module):
     """The paper's mLSTM block: project up, convolve, remember, gate, project down."""
 
     def __init__(self, design: Architecture) -> None:
         super().__init__()
         inner, size, small = design.inner_dim, design.qkv_block_size, design.small_deviation
-        self.forget_gate = design.forget_gate
+        self.input_gate, self.forget_gate = design.input_gate, design.forget_gate
+        self._memory_sizes = design.num_heads, inner, inner
+        self._history_shape = max(design.conv_width - 1, 0), inner
         self.up, self.up_gate = (NormalLinear(design.dim, inner, design.bias, small) for _ in range(2))
         self.conv = CausalConv(inner, design.conv_width) if design.conv_width else None
         self.q, self.k, self.v = (BlockLinear(inner // size, size, size, design.bias, small) for _ in range(3))
@@ -53,6 +60,10 @@ class mLSTMMixer(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.ones_(self.skip)
 
+    def initial_state(self, batch_size: int) -> ConvolvedState:
+        memory = _empty_memory(self, batch_size, *self._memory_sizes)
+        return ConvolvedState(memory, zero_field(self, batch_size, *self._history_shape))
+
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         memory, history = _unpack(state)
         u = self.up(x, lengths)
@@ -61,7 +72,7 @@ class mLSTMMixer(nn.Module):
         else:
             convolved, history = self.conv(u, history, lengths, resets)
         q, k, v, gates = self._project(convolved, u)
-        h, memory = mlstm_heads(q, k, v, gates, memory, self.forget_gate, lengths, resets)
+        h, memory = mlstm_heads(q, k, v, gates, memory, self.input_gate, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.up_gate(x, lengths), self.head_norm(h), convolved, self.skip)
         return self.down(y, lengths), ConvolvedState(memory, history)
 
@@ -80,7 +91,8 @@ class LargeMixer(nn.Module):
     def __init__(self, design: Architecture) -> None:
         super().__init__()
         dim, inner, bias, small = design.dim, design.inner_dim, design.bias, design.small_deviation
-        self.forget_gate = design.forget_gate
+        self.input_gate, self.forget_gate = design.input_gate, design.forget_gate
+        self._memory_sizes = design.num_heads, design.key_dim or inner, inner
         self.q, self.k = (NormalLinear(dim, design.key_dim or inner, bias, small) for _ in range(2))
         self.v, self.output_gate = (NormalLinear(dim, inner, bias, small) for _ in range(2))
         self.gates = GateMap(dim, design.num_heads, design.forget_gate, input_bias=(-10.0, 0.0))
@@ -89,10 +101,13 @@ class LargeMixer(nn.Module):
         self._capped = trace_map(gating.soft_cap, 1, constants=(design.gate_cap,)) if design.gate_cap else None
         self._gated = trace_map(gating.gated, 2, constants=("sigmoid",))
 
+    def initial_state(self, batch_size: int) -> mLSTMState:
+        return _empty_memory(self, batch_size, *self._memory_sizes)
+
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
         gates = gates if self._capped is None else pointwise(self._capped, gates)
-        h, state = mlstm_heads(q, k, v, gates, state, self.forget_gate, lengths, resets)
+        h, state = mlstm_heads(q, k, v, gates, state, self.input_gate, self.forget_gate, lengths, resets)
         return self.down(pointwise(self._gated, self.output_gate(x, lengths), self.head_norm(h)), lengths), state
 
 
@@ -103,6 +118,7 @@ class sLSTMMixer(nn.Module):
         super().__init__()
         heads, width = design.slstm_heads, design.dim // design.slstm_heads
         self.forget_gate, self.gradient_clip = design.forget_gate, design.gradient_clip
+        self._history_shape = max(design.slstm_conv_width - 1, 0), design.dim
         self.conv = CausalConv(design.dim, design.slstm_conv_width) if design.slstm_conv_width else None
         # Each head spans long and short memories; deeper blocks have more of the long ones.
         power = 0.3 + 1.3 * index / max(design.num_blocks - 1, 1)
@@ -114,6 +130,10 @@ class sLSTMMixer(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.recurrent)
+
+    def initial_state(self, batch_size: int) -> ConvolvedState:
+        memory = sLSTMState(*(zero_field(self, batch_size, *self.recurrent.shape[:2]) for _ in sLSTMState._fields))
+        return ConvolvedState(memory, zero_field(self, batch_size, *self._history_shape))
 
     def forward(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Any]:
         memory, history = _unpack(state)

@@ -11,11 +11,11 @@ from recurra.equations import gating
 from recurra.kernels.arguments import Axes
 from recurra.kernels.reference.sequences import reverse, reverse_resets
 from recurra.kernels.traced import trace_map
-from recurra.nn.parts import GateMap, Linear
+from recurra.nn.parts import GateMap, Linear, zero_field
 from recurra.nn.stack import Stack, layer_by_layer
 from recurra.ops.checks import check_choice, check_dtype, check_heads, check_shape, check_sizes, check_state
 from recurra.ops.layers import pointwise
-from recurra.ops.recurrences import FORGET_GATES, mlstm_heads
+from recurra.ops.recurrences import FORGET_GATES, INPUT_GATES, mlstm_heads
 from recurra.ops.stack import run_directions
 
 
@@ -30,7 +30,7 @@ class mLSTMLayerState(NamedTuple):
 class _Direction(nn.Module):
     def __init__(self, input_size: int, layer: "mLSTM", **factory: Any) -> None:
         super().__init__()
-        self.forget_gate = layer.forget_gate
+        self.input_gate, self.forget_gate = layer.input_gate, layer.forget_gate
         self.q, self.k = (Linear(input_size, layer.key_size, layer.bias, **factory) for _ in range(2))
         self.v, self.output_gate = (Linear(input_size, layer.hidden_size, layer.bias, **factory) for _ in range(2))
         self.gates = GateMap(input_size, layer.num_heads, layer.forget_gate, layer.bias, **factory)
@@ -42,7 +42,7 @@ class _Direction(nn.Module):
     ) -> Sequence[Tensor]:
         check_dtype(x, self.q.weight)
         q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
-        h, final = mlstm_heads(q, k, v, gates, state or None, self.forget_gate, lengths, resets)
+        h, final = mlstm_heads(q, k, v, gates, state or None, self.input_gate, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.output_gate(x, lengths), h)
         return y if self.projection is None else self.projection(y, lengths), *final
 
@@ -55,6 +55,7 @@ class mLSTM(Stack):
     Args:
         num_heads: How many independent memories share `hidden_size`.
         forget_gate: "sigmoid" or "exp".
+        input_gate: "exp" or "sigmoid".
         key_size: The width of the keys over all heads; `hidden_size` by default.
     """
 
@@ -75,11 +76,13 @@ class mLSTM(Stack):
         *,
         num_heads: int = 1,
         forget_gate: str = "sigmoid",
+        input_gate: str = "exp",
         key_size: int | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size)
         self.num_heads, self.key_size = num_heads, hidden_size if key_size is None else key_size
         self.forget_gate = check_choice("forget_gate", forget_gate, FORGET_GATES)
+        self.input_gate = check_choice("input_gate", input_gate, INPUT_GATES)
         check_sizes(key_size=self.key_size)
         check_heads("hidden_size", hidden_size, num_heads)
         check_heads("key_size", self.key_size, num_heads)
@@ -89,13 +92,22 @@ class mLSTM(Stack):
         self.layers = nn.ModuleList(_Direction(size, self, device=device, dtype=dtype) for size in sizes)
 
     def _options(self) -> list[str]:
-        return [*super()._options(), "num_heads", "forget_gate", "key_size"]
+        return [*super()._options(), "num_heads", "forget_gate", "input_gate", "key_size"]
+
+    def _field_shapes(self) -> list[tuple[int, ...]]:
+        """Those of c, n and m, for one row of one direction."""
+        memory = (self.num_heads, self.key_size // self.num_heads, self.hidden_size // self.num_heads)
+        return [memory, memory[:2], memory[:1]]
+
+    def initial_state(self, batch_size: int) -> mLSTMLayerState:
+        """The state that a call without one starts from."""
+        fields = [zero_field(self, batch_size, *shape) for shape in self._field_shapes()]
+        return mLSTMLayerState(*(torch.stack([field] * len(self.layers)) for field in fields))
 
     def _run(self, x: Tensor, state: Any, lengths: Tensor | None, resets: Tensor | None) -> Sequence[Tensor]:
         axes, directions = Axes.of(self.batch_first, x.ndim), 2 if self.bidirectional else 1
         check_shape("the input", x, (*axes.names, self.input_size))
-        memory = (self.num_heads, self.key_size // self.num_heads, self.hidden_size // self.num_heads)
-        shapes = [axes.state_shape(len(self.layers), x.shape, memory[:rank]) for rank in (3, 2, 1)]
+        shapes = [axes.state_shape(len(self.layers), x.shape, shape) for shape in self._field_shapes()]
         resets = axes.sequence(resets)
 
         def direction(index: int, x: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
+from recurra.kernels.reference.sequences import state_dtype
 from recurra.ops import layers as ops
+from recurra.ops.checks import check_sizes
 from recurra.ops.modes import needs_plain_pytorch
 
 
@@ -178,6 +180,13 @@ def is_intercepted(module: nn.Module) -> bool:
 def is_plain(module: nn.Module) -> bool:
     """Whether a linear map is one of ours and untouched, so that reading its weights stands for calling it."""
     return type(module).forward in _LINEAR_FORWARDS and not is_intercepted(module)
+
+
+def zero_field(module: nn.Module, batch_size: int, *shape: int) -> Tensor:
+    """Zeros of shape (batch_size, *shape), in the dtype and on the device in which a module keeps its state."""
+    check_sizes(0, batch_size=batch_size)
+    weight = next(module.parameters())
+    return torch.zeros(batch_size, *shape, dtype=state_dtype(weight), device=weight.device)
 
 
 def forget_bias(count: int, forget_gate: str) -> Tensor:

@@ -1,19 +1,32 @@
 """Helpers that work on the state of any cell, layer or network."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recurra.equations.cells import LSTMState, XLSTMState
 from recurra.nn.mixers import ConvolvedState
 from recurra.nn.mlstm import mLSTMLayerState
-from recurra.ops import mLSTMState, sLSTMState
-from recurra.ops.checks import as_tensor
+from recurra.nn.parts import is_intercepted
+from recurra.ops import mLSTMState, sLSTMState, use_backend
+from recurra.ops.checks import as_tensor, describe
+
+
+class MixerState(NamedTuple):
+    """The state of a block whose mixer is a layer: that layer's.
+
+    A tensor that is in no named state has its rows on axis 1 if it has three axes, as in torch.nn, and else on axis 0.
+    """
+
+    layer: Any
+
 
 _BATCH_AXES = {ConvolvedState: 0, mLSTMState: 0, sLSTMState: 0, mLSTMLayerState: 1}
-torch.serialization.add_safe_globals([*_BATCH_AXES, LSTMState, XLSTMState])  # For a default `torch.load`.
+torch.serialization.add_safe_globals([*_BATCH_AXES, MixerState, LSTMState, XLSTMState])  # For a default `torch.load`.
 
 
 def _map_parts(function: Callable[[Any], Any], state: Any) -> Any:
@@ -50,6 +63,8 @@ def map_rows(function: Callable[[Tensor, int], Any], state: Any, axis: int | Non
 
     A named state knows its axis. Any other tensor has `axis`, or else is a cell's (B, D) or a layer's (layers, B, D).
     """
+    if isinstance(state, MixerState):
+        return MixerState(_map_layer_rows(function, state.layer))
     axis = _BATCH_AXES.get(type(state), axis)
     if axis is None and (getattr(state, "ndim", 0) > 3 or _could_be_a_blocks(state)):
         raise ValueError(
@@ -59,6 +74,54 @@ def map_rows(function: Callable[[Tensor, int], Any], state: Any, axis: int | Non
     if isinstance(state, Tensor):
         return function(state, int(state.ndim == 3) if axis is None else axis)
     return _map_parts(lambda part: map_rows(function, part, axis), state)
+
+
+def _map_layer_rows(function: Callable[[Tensor, int], Any], state: Any) -> Any:
+    """`map_rows` within a `MixerState`, whose layout is never in doubt."""
+    if isinstance(state, Tensor):
+        return function(state, int(state.ndim == 3))
+    if type(state) in _BATCH_AXES:
+        return map_rows(function, state)
+    return _map_parts(lambda part: _map_layer_rows(function, part), state)
+
+
+def batch_axes(two_rows: Any, three_rows: Any) -> list[int]:
+    """For each tensor of a module's state, the axis that runs over rows, found from its states for two batch sizes."""
+    pairs = zip(state_tensors(two_rows), state_tensors(three_rows), strict=True)
+    sizes = [list(zip(small.shape, large.shape, strict=True)) for small, large in pairs]
+    if any(axes.count((2, 3)) != 1 for axes in sizes):
+        raise ValueError("a tensor of this module's state has no axis that runs over the rows of the batch")
+    return [axes.index((2, 3)) for axes in sizes]
+
+
+def has_initial_state(module: nn.Module) -> bool:
+    """Whether `module.initial_state(batch_size)` tells what the module starts from.
+
+    A subclass that overrides `forward` alone may start from a state of its own, which the inherited method misses.
+    """
+    owner = next(kind for kind in type(module).__mro__ if vars(kind).keys() & {"forward", "initial_state"})
+    if "initial_state" not in vars(owner) or not inspect.isroutine(method := module.initial_state):
+        return False
+    try:
+        inspect.signature(method).bind(1)
+    except TypeError:
+        return False
+    return True
+
+
+def starting_state(layer: Any, batch_size: int) -> Any:
+    """The layer's `initial_state`. If it has none, or a hook may replace it, the state after a call of no steps."""
+    if has_initial_state(layer) and not is_intercepted(layer):
+        return layer.initial_state(batch_size)
+    weight = next(chain(layer.parameters(), [torch.empty(0)]))
+    x = weight.new_zeros(*((batch_size, 1) if layer.batch_first else (1, batch_size)), layer.input_size)
+    modes = {part: part.training for part in layer.modules()}
+    try:  # In evaluation mode the call draws no random numbers and updates no statistics.
+        with use_backend("reference"):
+            return layer.eval()(x, None, lengths=x.new_zeros(batch_size, dtype=torch.int64))[1]
+    finally:
+        for part, training in modes.items():
+            part.training = training
 
 
 def detach_state(state: Any) -> Any:
@@ -78,12 +141,47 @@ def select_rows(state: Any, rows: Sequence[int] | Tensor, batch_axis: int | None
         batch_axis: That of tensors which are not in one of recurra's named states. Without it they must be laid out
             as torch.nn's are: (B, D) or (layers, B, D).
     """
+    index = row_index(rows, _count_rows(state, batch_axis))
+    return map_rows(lambda tensor, axis: tensor[(slice(None),) * axis + (index.to(tensor.device),)], state, batch_axis)
+
+
+def join_rows(states: Iterable[Any], batch_axis: int | None = None) -> Any:
+    """The state of one batch that has the rows of all these states, in order. `batch_axis` is as in `select_rows`."""
+    if isinstance(states, Tensor) or hasattr(states, "_fields"):
+        raise TypeError(f"join_rows takes a list of states, got {describe(states)}")
+    states = list(states)
+    if not states:
+        raise ValueError("join_rows needs at least one state")
+    if len({state is None for state in states}) > 1:
+        raise ValueError("None has no rows to join; use the module's initial_state(batch_size) for rows that are new")
+    layouts = [map_rows(_row_layout, state, batch_axis) for state in states]
+    for index, (state, layout) in enumerate(zip(states, layouts, strict=True)):
+        _count_rows(state, batch_axis)
+        if layout != layouts[0]:
+            raise ValueError(f"states must differ only in their rows, but state {index} is {layout}, not {layouts[0]}")
+    fields = zip(*(state_tensors(_in_order_of(states[0], state)) for state in states), strict=True)
+    return map_rows(lambda _, axis: torch.cat(next(fields), axis), states[0], batch_axis)
+
+
+def _row_layout(tensor: Tensor, axis: int) -> str:
+    sizes = ", ".join("B" if index == axis else str(size) for index, size in enumerate(tensor.shape))
+    return f"{tensor.dtype} ({sizes}) on {tensor.device}"
+
+
+def _in_order_of(first: Any, state: Any) -> Any:
+    """`state`, with the entries of its dictionaries in the order that they have in `first`."""
+    if isinstance(first, dict):
+        return [_in_order_of(part, state[name]) for name, part in first.items()]
+    return list(map(_in_order_of, first, state)) if isinstance(first, tuple | list) else state
+
+
+def _count_rows(state: Any, batch_axis: int | None) -> int | None:
+    """How many rows the state's tensors have, or None if there are no tensors."""
     sizes: set[int] = set()
     map_rows(lambda tensor, axis: sizes.add(tensor.shape[axis]), state, batch_axis)
     if len(sizes) > 1:
-        raise ValueError(f"the state's tensors seem to have {sorted(sizes)} rows; give batch_axis, or select each part")
-    index = row_index(rows, *sizes)
-    return map_rows(lambda tensor, axis: tensor[(slice(None),) * axis + (index.to(tensor.device),)], state, batch_axis)
+        raise ValueError(f"the state's tensors seem to have {sorted(sizes)} rows; give batch_axis, or take each part")
+    return next(iter(sizes), None)
 
 
 def row_index(rows: int | Sequence[int] | Tensor, count: int | None = None) -> Tensor:

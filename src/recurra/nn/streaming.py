@@ -15,15 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recurra.nn.blocks import Block
 from recurra.nn.cells import RowWeights
 from recurra.nn.classic.drop_in import DropIn
 from recurra.nn.language_model import LanguageModel
+from recurra.nn.parts import is_intercepted
 from recurra.nn.stack import Stack
-from recurra.nn.state import map_state, state_tensors
+from recurra.nn.state import batch_axes, has_initial_state, map_state, state_tensors
 from recurra.nn.xlstm import xLSTM
 from recurra.ops.checks import Lengths
 
-_RECURRENT = (DropIn, RowWeights, Stack, xLSTM, LanguageModel)
+_RECURRENT = (DropIn, RowWeights, Stack, Block, xLSTM, LanguageModel)
 _TRIAL_ROWS, _TRIAL_STEPS = 2, 3
 
 # Takes a recurrent part, its `forward` with all but the state filled in, its input, and the state that it was given.
@@ -119,8 +121,8 @@ class Stream:
             y, state = self.step(step, state)
             outputs.append(y)
         if self.time_axis is None:  # If the module took the batch for time, the last row would depend on the first.
-            return self if _alike(self.step(x[[1, 1], 0], None)[0][1], outputs[0][1]) else None
-        whole = self.call(x.movedim(1, self.time_axis), None)[0]
+            return self if _alike(self.step(x[[1, 1], 0], self._given_start(len(x)))[0][1], outputs[0][1]) else None
+        whole = self.call(x.movedim(1, self.time_axis), self._given_start(len(x)))[0]
         if whole.shape == y.shape:
             return self if _alike(whole, y) and len(y) == len(x) else None
         (axis,) = [axis for axis, sizes in enumerate(zip(whole.shape, y.shape, strict=True)) if len(set(sizes)) > 1]
@@ -154,8 +156,16 @@ class Stream:
         y, state = self.call(x if self.time_axis is None else x.unsqueeze(self.time_axis), state)
         return y if self.output_time_axis is None else y.squeeze(self.output_time_axis), state
 
+    def _given_start(self, batch_size: int) -> Any:
+        """The module's own `initial_state`, or None if it has none or a hook of a declared module may replace it."""
+        hooked = is_intercepted(self.module) and declares_its_call(self.module)
+        trusted = self.passes_state and has_initial_state(self.module) and not hooked
+        return self.module.initial_state(batch_size) if trusted else None  # type: ignore[operator]
+
     def initial_state(self, x: Tensor) -> Any:
         """The state that the module starts from, for a first step like `x` (B, ...)."""
+        if (given := self._given_start(len(x))) is not None:
+            return given
         x = x if self.time_axis is None else x.unsqueeze(self.time_axis)
         if declares_its_call(self.module):
             result = _without_a_step(self.module, partial(self.module, x), x, None)
@@ -167,11 +177,7 @@ class Stream:
 
     def batch_axes(self, x: Tensor) -> list[int]:
         """For each of the state's tensors, the axis that runs over rows. `x` is one step's input."""
-        states = [state_tensors(self.initial_state(x[:1].expand(rows, *x.shape[1:]))) for rows in (2, 3)]
-        sizes = [list(zip(small.shape, large.shape, strict=True)) for small, large in zip(*states, strict=True)]
-        if any(pairs.count((2, 3)) != 1 for pairs in sizes):
-            raise ValueError("a tensor of this module's state has no axis that runs over the rows of the batch")
-        return [pairs.index((2, 3)) for pairs in sizes]
+        return batch_axes(*(self.initial_state(x[:1].expand(rows, *x.shape[1:])) for rows in (2, 3)))
 
 
 def _trial_input(module: nn.Module, example: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from recurra.kernels.reference.sequences import fill_padding
-from recurra.nn.architecture import Architecture
-from recurra.nn.blocks import Block, stream_norm
-from recurra.ops.checks import Lengths, check_choice, check_dtype, check_lengths, check_resets, check_shape, describe
+from recurra.nn.architecture import Architecture, Mixers
+from recurra.nn.blocks import NetworkBlock, check_call, stream_norm
+from recurra.ops.checks import Lengths, check_choice, describe
 
 # The paper's language models: width and blocks.
 SIZES = {"125M": (768, 24), "350M": (1024, 48), "760M": (1536, 48), "1.3B": (2048, 48)}
@@ -18,7 +18,7 @@ _PAPER_7_TO_1 = {24: (3, 20), 48: (3, 5, 7, 40, 42, 44)}
 
 
 class xLSTM(nn.Module):
-    """A residual stack of mLSTM and sLSTM blocks: batch first, with no maximum length.
+    """A residual stack of blocks, whose mixers are mLSTM, sLSTM or any layer: batch first, with no maximum length.
 
     `recurra.nn.architecture.Architecture` describes these options and the further ones.
     """
@@ -31,6 +31,7 @@ class xLSTM(nn.Module):
         num_blocks: int,
         *,
         slstm_at: Iterable[int] = (),
+        mixer: Mixers = None,
         num_heads: int = 4,
         variant: str = "paper",
         conv_width: int = 4,
@@ -41,6 +42,7 @@ class xLSTM(nn.Module):
             dim=dim,
             num_blocks=num_blocks,
             slstm_at=slstm_at,
+            mixer=mixer,
             num_heads=num_heads,
             variant=variant,
             conv_width=conv_width,
@@ -49,7 +51,7 @@ class xLSTM(nn.Module):
         self.config = asdict(design)
         self.input_size = self.output_size = dim
         self.bidirectional = design.bidirectional
-        self.blocks = nn.ModuleList(Block(design, index) for index in range(num_blocks))
+        self.blocks = nn.ModuleList(NetworkBlock(design, index) for index in range(num_blocks))
         self.norm = stream_norm(design) if design.final_norm else nn.Identity()
 
     @classmethod
@@ -72,14 +74,15 @@ class xLSTM(nn.Module):
         """The backbone of one of the paper's language models: "125M", "350M", "760M" or "1.3B"."""
         return cls.from_ratio(*SIZES[check_choice("size", size, SIZES)], ratio, **{"gradient_clip": 10.0, **options})
 
+    def initial_state(self, batch_size: int) -> tuple[Any, ...]:
+        """The state that a call without one starts from."""
+        return tuple(block.initial_state(batch_size) for block in self.blocks)  # type: ignore[operator]
+
     def forward(
         self, x: Tensor, state: Any = None, *, lengths: Lengths = None, resets: Tensor | None = None
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """Map `x` (B, T, dim) to outputs of that shape and a tuple of the blocks' states. See `recurra.Recurrent`."""
-        check_shape("the input", x, ("B", "T", self.input_size))
-        if not any(weight.dtype == x.dtype for weight in self.parameters()):  # Norms may be kept wider than the rest.
-            check_dtype(x, next(self.parameters()))
-        lengths, resets = check_lengths(lengths, x), check_resets(resets, x.shape[:2], x.device)
+        lengths, resets = check_call(self, x, lengths, resets)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == len(self.blocks)):
             raise TypeError(f"the state must be None or a tuple of {len(self.blocks)} states, got {describe(state)}")
         x = fill_padding(x, lengths)

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from recurra.equations import cells
 from recurra.kernels.arguments import ScanInputs, ScanOptions, scan_arguments, split_heads, state_widths
+from recurra.kernels.reference.sequences import fill_padding, state_dtype
 from recurra.kernels.traced import trace_cell
 from recurra.ops.checks import (
     Lengths,
@@ -24,6 +26,7 @@ from recurra.ops.modes import Tensors
 from recurra.ops.operation import Composite, Operation
 
 FORGET_GATES = tuple(cells.SLSTM)
+INPUT_GATES = ("exp", "sigmoid")  # Of mLSTM.
 _QUERY_AXES = ("B", "T", "H", "Dk")
 SLSTM_CELLS = {name: trace_cell(cell) for name, cell in cells.SLSTM.items()}
 
@@ -123,6 +126,11 @@ def slstm(
     return h.view(batch, steps, heads, width), sLSTMState(*[field.view(batch, heads, width) for field in final])
 
 
+def _log_sigmoid_gate(i: Tensor, lengths: Tensor | None) -> Tensor:
+    """What makes the exponential input gate a sigmoid: exp(log σ(i)) = σ(i). NaN in the padding gets no gradient."""
+    return functional.logsigmoid(fill_padding(i, lengths).to(state_dtype(i)))
+
+
 def mlstm(
     q: Tensor,
     k: Tensor,
@@ -132,6 +140,7 @@ def mlstm(
     state: Sequence[Tensor] | None = None,
     *,
     forget_gate: str = "sigmoid",
+    input_gate: str = "exp",
     lengths: Lengths = None,
     resets: Tensor | None = None,
 ) -> tuple[Tensor, mLSTMState]:
@@ -145,6 +154,7 @@ def mlstm(
         f: (B, T, H) pre-activations of the forget gate.
         state: c (B, H, Dk, Dv), n (B, H, Dk) and m (B, H); None is all zeros.
         forget_gate: "sigmoid" or "exp".
+        input_gate: "exp" or "sigmoid". The normaliser is the same for both.
         lengths: How many steps of each row are real; the rest is padding.
         resets: (B, T), true where a row's state is cleared before the step.
     """
@@ -152,6 +162,10 @@ def mlstm(
     if lengths is not None or resets is not None:
         check_shape("q", q, _QUERY_AXES)
         lengths, resets = check_lengths(lengths, q), check_resets(resets, q.shape[:2], q.device)
+    if check_choice("input_gate", input_gate, INPUT_GATES) == "sigmoid":
+        check_shape("q", q, _QUERY_AXES)
+        check_shape("i", i, tuple(q.shape[:3]))
+        i = _log_sigmoid_gate(i, lengths)
     h, c, n, m = _mlstm((exp_forget,), q, k, v, i, f, lengths, resets, *state_fields(state, mLSTMState._fields))
     return h, mLSTMState(c, n, m)
 
@@ -182,11 +196,15 @@ def mlstm_heads(
     v: Tensor,
     gates: Tensor,
     state: Sequence[Tensor] | None,
+    input_gate: str,
     forget_gate: str,
     lengths: Tensor | None,
     resets: Tensor | None,
 ) -> tuple[Tensor, mLSTMState]:
     """`mlstm` as layers call it, with the heads side by side. `gates` holds the input, then the forget gates."""
+    if check_choice("input_gate", input_gate, INPUT_GATES) == "sigmoid":
+        i, f = gates.chunk(2, -1)
+        gates = torch.cat([_log_sigmoid_gate(i, lengths), f.to(state_dtype(f))], -1)
     options, fields = (
         (check_choice("forget_gate", forget_gate, FORGET_GATES) == "exp",),
         state_fields(state, mLSTMState._fields),
