@@ -292,7 +292,9 @@ def test_unusable_tensors_are_named(paper, change, message):
         {"norm_eps": -1},
         {"v_dim_factor": 1e308},
         {"ffn_round_up_to_multiple_of": [64]},
-        {"chunkwise_kernel": "chunkwise--triton_xl_chunk_siging"},
+        {"chunkwise_kernel": "chunkwise--another_siging"},
+        {"step_kernel": "native_siging"},
+        {"normalize_siging": False, "chunkwise_kernel": "chunkwise--triton_xl_chunk_siging"},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -327,3 +329,21 @@ def test_only_tensors_are_unpickled(paper, tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="truncated"):
         recurra.load(path)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    ["parallel--native_siging_autograd", "parallel--native_siging_custbw", "chunkwise--triton_xl_chunk_siging"],
+)
+def test_a_sigmoid_input_gate(kernel, tmp_path):
+    runnable = kernel if "native" in kernel else "parallel--native_siging_autograd"  # Triton's needs a GPU.
+    theirs = official.large_model(chunkwise_kernel=runnable, mode="train", return_last_states=False)
+    for block in theirs.backbone.blocks:
+        layer = block.mlstm_layer
+        layer.igate_preact.bias.data.fill_(2)  # Where it starts, at −10, the two gates are alike.
+        # Their layer unpacks a state, which their parallel kernels do not return.
+        layer.mlstm_backend.register_forward_hook(lambda backend, inputs, h: (h, None))
+    ours = recurra.from_xlstm(theirs, config={"chunkwise_kernel": kernel})
+    assert_same_outputs(ours, theirs)
+    with pytest.raises(InputError, match="input_gate"):
+        recurra.to_transformers(ours, tmp_path)

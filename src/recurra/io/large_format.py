@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from recurra.equations.gating import MLSTM_EPSILON
+from recurra.equations.mlstm import EPSILON
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
 from recurra.io.layout import Layout, Plan, check_config, count_blocks
@@ -15,6 +15,12 @@ _STACK = "backbone."
 _TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
 _TRANSFORMERS_DEFAULT_LAYERS = 32
 _DEFAULTS = {"gate_soft_cap": 15.0, "output_logit_soft_cap": 30.0, "norm_eps": 1e-6}
+# Each divides by the usual normaliser unless `normalize_siging` is off.
+_SIGMOID_KERNELS = (
+    "chunkwise--triton_xl_chunk_siging",
+    "parallel--native_siging_autograd",
+    "parallel--native_siging_custbw",
+)
 _CONFIG_KEYS = {*_DEFAULTS, "embedding_dim", "hidden_size", "num_blocks", "model_type"}
 
 
@@ -75,12 +81,23 @@ def _measure(checkpoint: Checkpoint, prefix: str, fused: bool) -> dict[str, Any]
 
 def _read_constants(config: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that only the config holds. What a config of this model leaves out has its official default."""
+    if "eps" in config and _number(config, "eps") != EPSILON:
+        raise InputError(f"the config has eps = {config['eps']}, but recurra's mLSTM always uses {EPSILON}")
+    numbers = {"gate_cap": _number(config, "gate_soft_cap"), "norm_eps": _number(config, "norm_eps")}
+    return numbers | {"input_gate": _input_gate(config)}
+
+
+def _input_gate(config: Mapping[str, Any]) -> str:
+    """The kernel that a model trains with decides its input gate. Those for single steps have only the exponential."""
     for key in ("chunkwise_kernel", "sequence_kernel", "step_kernel"):
-        if "siging" in str(config.get(key)):
-            raise InputError(f"the config's {key}, {config[key]}, has a sigmoid input gate, which recurra does not")
-    if "eps" in config and _number(config, "eps") != MLSTM_EPSILON:
-        raise InputError(f"the config has eps = {config['eps']}, but recurra's mLSTM always uses {MLSTM_EPSILON}")
-    return {"gate_cap": _number(config, "gate_soft_cap"), "norm_eps": _number(config, "norm_eps")}
+        if "siging" in str(config.get(key)) and (key != "chunkwise_kernel" or config[key] not in _SIGMOID_KERNELS):
+            raise InputError(f"the config's {key}, {config[key]!r:.60}, is no kernel that recurra knows")
+    if config.get("chunkwise_kernel") not in _SIGMOID_KERNELS:
+        return "exp"
+    backend = config.get("mlstm_backend")
+    if not all(part.get("normalize_siging", True) for part in (config, backend) if isinstance(part, Mapping)):
+        raise InputError("the config turns normalize_siging off, but recurra's mLSTM always has its normaliser")
+    return "sigmoid"
 
 
 def _number(config: Mapping[str, Any], key: str) -> float | None:

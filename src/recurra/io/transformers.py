@@ -47,6 +47,10 @@ def _exportable_config(model: LanguageModel) -> dict[str, Any]:
         files_to_save(model.tokenizer)  # It refuses one whose code would be needed to make it again.
     config = describe(model)[1]
     network = config["backbone"]["config"]
+    if "mixers" in network:
+        raise InputError("transformers' xLSTM has only mLSTM blocks, but this model has other mixers")
+    if "input_gate" in network:  # Its steps, and all its own kernels, have the exponential gate.
+        raise InputError(f"transformers' xLSTM needs input_gate='exp', but this model has {network['input_gate']!r}")
     needed = {"variant": "large", "slstm_at": [], "forget_gate": "sigmoid", "activation": "silu", "final_norm": True}
     for name, value in (needed | {"ffn_bias": network["bias"]}).items():
         if network[name] != value:

@@ -13,11 +13,9 @@ backward pass the gradients `d_products`, of q kᵀ, and `n_recall`, of q·n. A 
 import triton
 import triton.language as tl
 
-from recurra.equations.gating import MLSTM_EPSILON
 from recurra.kernels.gpu.arithmetic import product, scaled
+from recurra.kernels.gpu.mlstm_equations import divisor, divisor_slope
 from recurra.kernels.gpu.mlstm_gates import BAD_QUERY, CHUNK, PADDING, SOUND, segment_sums, tokens_of
-
-EPSILON = tl.constexpr(MLSTM_EPSILON)
 
 
 @triton.jit
@@ -108,7 +106,7 @@ def weigh(
     weights = tl.where((tl.load(statuses + places) == SOUND)[:, None], tl.exp(exponents) * SCALE, 0.0)
     scores, recalled = scaled(products, weights), scaled(recalled, carry)
     normaliser = tl.sum(scores, 1) + recalled
-    inverse = 1 / (tl.maximum(tl.abs(normaliser), tl.exp(-m)) + EPSILON)
+    inverse = 1 / divisor(normaliser, tl.exp(-m))
     tl.store(mixings + square, scores * inverse[:, None])
     tl.store(recalls + places, carry * inverse)
 
@@ -127,7 +125,7 @@ def weigh(
             from_memory += tl.sum(found * incoming.to(tl.float32), 1)
         overlaps = tl.where(weights != 0, overlaps * inverse[:, None], 0.0)
         from_memory = scaled(from_memory, carry) * inverse
-        slope = tl.where(tl.abs(normaliser) > tl.exp(-m), tl.where(normaliser < 0, inverse, -inverse), 0.0)
+        slope = scaled(-inverse, divisor_slope(normaliser, tl.exp(-m)))
         d_normaliser = (tl.sum(scores * overlaps, 1) + from_memory) * slope
         d_scores = overlaps + d_normaliser[:, None]
         tl.store(d_products + square, scaled(d_scores, weights))

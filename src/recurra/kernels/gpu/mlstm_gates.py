@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from recurra.kernels.gpu.arithmetic import INF, logsigmoid
+from recurra.kernels.gpu.mlstm_equations import stabiliser
 
 CHUNK = tl.constexpr(64)
 
@@ -70,7 +71,7 @@ def stabilise(
         i, log_f = tl.where(tainted, -INF, i), tl.where(tainted, -INF, log_f)
 
         # The stabiliser that each step would have, were it the first.
-        floor = tl.where(real, tl.maximum(tl.where(fresh, tl.maximum(i, log_f), i), 0.0), -INF)
+        floor = tl.where(real, stabiliser(i, tl.where(fresh, log_f, -INF)), -INF)
         log_f = tl.where(fresh, -INF, log_f)
         segments = segment_sums(log_f)
         carried = tl.cumsum(log_f, 0) + tl.where(m < INF, m, 0.0)

@@ -4,8 +4,8 @@
 import triton
 import triton.language as tl
 
-from recurra.kernels.gpu.arithmetic import logsigmoid, maximum
-from recurra.kernels.gpu.mlstm_chunks import EPSILON
+from recurra.kernels.gpu.arithmetic import logsigmoid
+from recurra.kernels.gpu.mlstm_equations import divisor, gate
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -25,8 +25,8 @@ def step(
     if not EXP_FORGET:
         log_f = logsigmoid(log_f)
     m = tl.where(remembers, tl.load(first_m + lane), 0.0)
-    new_m = maximum(maximum(log_f + m, i), 0.0)
-    keep, write = tl.exp(log_f + m - new_m), tl.exp(i - new_m)
+    log_keep, log_write, new_m = gate(i, log_f, m)
+    keep, write = tl.exp(log_keep), tl.exp(log_write)
     value = tl.load(v + lane * VALUES + values, values < VALUES, 0.0).to(tl.float32)
 
     numerator, normaliser = tl.full((KEY_TILE, VALUE_TILE), 0.0, tl.float32), tl.full((KEY_TILE,), 0.0, tl.float32)
@@ -46,7 +46,7 @@ def step(
         numerator += query[:, None] * c
         normaliser += query * n
 
-    output = tl.sum(numerator, 0) / (maximum(tl.abs(tl.sum(normaliser, 0)), tl.exp(-new_m)) + EPSILON)
+    output = tl.sum(numerator, 0) / divisor(tl.sum(normaliser, 0), tl.exp(-new_m))
     tl.store(h + lane * VALUES + values, tl.where(real, output, 0.0), values < VALUES)
     if leads:
         tl.store(last_m + lane, tl.where(real, new_m, m))

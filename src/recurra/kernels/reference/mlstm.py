@@ -1,7 +1,7 @@
 """The mLSTM recurrence, step by step and in chunks.
 
 q and k are (B, T, H, Dk), v is (B, T, H, Dv), and the gates are (B, T, H). The state is c (B, H, Dk, Dv),
-n (B, H, Dk) and m (B, H). The stabiliser m is a constant under differentiation.
+n (B, H, Dk) and m (B, H). `recurra.equations.mlstm` has the equations.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recurra.equations.gating import MLSTM_EPSILON
+from recurra.equations.mlstm import divisor, gate, stabiliser
 from recurra.kernels.reference import sequences
 from recurra.kernels.reference.sequences import choose, fill_padding
 
@@ -50,7 +50,7 @@ def mlstm(
 
 
 def _read_out(numerator: Tensor, normaliser: Tensor, m: Tensor) -> Tensor:
-    return numerator / (torch.maximum(normaliser.abs(), torch.exp(-m)) + MLSTM_EPSILON)[..., None]
+    return numerator / divisor(normaliser, torch.exp(-m))[..., None]
 
 
 def recurrent(
@@ -63,9 +63,8 @@ def _step(
     state: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, i: Tensor, log_f: Tensor, reset: Tensor | None
 ) -> tuple[Tensor, ...]:
     c, n, m = state if reset is None else [choose(~reset, field, 0) for field in state]
-    carried = log_f + m
-    m = torch.maximum(carried, i).clamp(min=0).detach()
-    keep, write = torch.exp(carried - m)[..., None], torch.exp(i - m)[..., None] * k
+    log_keep, log_write, m = gate(i, log_f, m)
+    keep, write = torch.exp(log_keep)[..., None], torch.exp(log_write)[..., None] * k
     c = keep[..., None] * c + write[..., None] * v[:, :, None]
     n = keep * n + write
     return _read_out((q[:, :, None] @ c)[:, :, 0], (q * n).sum(-1), m), c, n, m
@@ -101,7 +100,7 @@ def _finite_chunks(
         return torch.unflatten(padded.transpose(1, 2), 2, (padded.shape[1] // size, size))
 
     # The stabiliser that each step would have, were it the first.
-    floor = split(torch.where(resets, torch.maximum(i, log_f), i).clamp(min=0).detach())
+    floor = split(stabiliser(i, torch.where(resets, log_f, -inf)))
     q, k, v, i, log_f = split(q), split(k), split(v), split(i, -inf), split(log_f.masked_fill(resets, -inf))
 
     # Summing each segment afresh keeps the steps after a very negative gate exact.
@@ -114,15 +113,13 @@ def _finite_chunks(
     starts = []
     for chunk, (local_c, local_n) in enumerate(zip((written.mT @ v).unbind(2), written.sum(-2).unbind(2), strict=True)):
         starts.append((c, n, m))
-        carried = decay[:, :, chunk, -1] + m
-        m = torch.maximum(carried, local_m[:, :, chunk, -1]).detach()
-        keep, write = torch.exp(carried - m)[..., None], torch.exp(local_m[:, :, chunk, -1] - m)[..., None]
+        log_keep, log_write, m = gate(local_m[:, :, chunk, -1], decay[:, :, chunk, -1], m)  # A chunk is one long step.
+        keep, write = torch.exp(log_keep)[..., None], torch.exp(log_write)[..., None]
         c, n = keep[..., None] * c + write[..., None] * local_c, keep * n + write * local_n
     start_c, start_n, start_m = (torch.stack(field, 2) for field in zip(*starts, strict=True))
 
-    carried = decay + start_m[..., None]
-    step_m = torch.maximum(carried, local_m).detach()
+    log_recall, _, step_m = gate(local_m, decay, start_m[..., None])
     scores = (q @ k.mT) * torch.exp(i[..., None, :] - step_m[..., None] + segments)
-    q = q * torch.exp(carried - step_m)[..., None]
+    q = q * torch.exp(log_recall)[..., None]
     h = _read_out(scores @ v + q @ start_c, scores.sum(-1) + (q * start_n[..., None, :]).sum(-1), step_m)
     return h.flatten(2, 3)[:, :, :steps].transpose(1, 2), c, n, m

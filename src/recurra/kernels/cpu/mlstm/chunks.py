@@ -2,24 +2,36 @@
 
 from typing import Any
 
-from recurra.equations.gating import MLSTM_EPSILON
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from recurra.equations import mlstm
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.runtime.views import View
+from recurra.kernels.cpu.simd import elementary
 from recurra.kernels.cpu.simd.vectors import (
     Array,
     exp,
     inlined,
     lane_numbers,
+    lanewise,
     load,
     logsigmoid,
     scale,
     splat,
+    spliced,
     store,
     vectors,
     where,
 )
 
 KEEP, WRITE, FLOOR = range(GATE_ROWS := 3)  # The rows of a thread's gates.
+
+# Each step's gating needs the one before, so it runs on numbers; the read-out runs on vectors of steps.
+_gate = mlstm.compiled_with(spliced, maximum=np.maximum, constant=np.float64).gate
+_on_vectors = mlstm.compiled_with(lambda equation: equation, maximum=elementary.maximum, where=elementary.where)
+_divisor, divisor_slope = lanewise(_on_vectors.divisor, 2), lanewise(_on_vectors.divisor_slope, 2)
 
 
 def threads_and_chunk(planner: Planner, q: View, v: View, chunk: int) -> tuple[int, int]:
@@ -28,6 +40,23 @@ def threads_and_chunk(planner: Planner, q: View, v: View, chunk: int) -> tuple[i
     memory = key_width * v.shape[3]
     chunk *= 1 if memory <= 128 * 128 else 2
     return planner.threads_for(batch * heads * (steps + 4) * (2 * memory + 4096), batch * heads), min(chunk, steps)
+
+
+@intrinsic
+def corner(_: Any, matrix: Any, rows: Any, columns: Any) -> Any:
+    """`matrix[:rows, :columns]`, for sizes that are known to fit. Compiling a slice's clamping takes much longer."""
+    kind = matrix.copy(layout="A")
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        whole = context.make_array(matrix)(context, builder, values[0])
+        part = context.make_array(kind)(context, builder)
+        for size in values[1:]:  # The compiler knows this of a slice, and uses it.
+            builder.assume(builder.icmp_signed(">=", size, size.type(0)))
+        layout = {"shape": values[1:], "strides": whole.strides, "itemsize": whole.itemsize}
+        context.populate_array(part, data=whole.data, meminfo=None, **layout)
+        return part._getvalue()
+
+    return kind(matrix, types.intp, types.intp), build
 
 
 @inlined
@@ -40,10 +69,8 @@ def stabilise(gates: Array, i: Array, f: Array, resets: Array, m: Any, exp_forge
         for j in vectors(keep):
             store(keep, j, logsigmoid(load(keep, j)))
     for t in range(len(i)):  # In float64, so that a long run of small steps does not drift.
-        carried = keep[t] + (0.0 if resets.size and resets[t] else m)
-        m = i[t] if i[t] > 0 else 0.0
-        m = m if m >= carried else carried
-        keep[t], write[t], floor[t] = carried - m, i[t] - m, -m
+        keep[t], write[t], m = _gate(i[t], keep[t], 0.0 if resets.size and resets[t] else m)
+        floor[t] = -m
     for row in range(GATE_ROWS):
         for j in vectors(keep):
             store(gates[row, : len(i)], j, exp(load(gates[row], j)))
@@ -79,8 +106,7 @@ def weigh_scores(scores: Array, weights: Array, gates: Array, j: int) -> Any:
 @inlined
 def read_out_factor(sums: Any, floor: Any, query_scale: float) -> Any:
     """What the weighted sum of values is multiplied by."""
-    size = where(sums < 0, 0 - sums, sums) * query_scale
-    return query_scale / (where(size < floor, floor, size) + MLSTM_EPSILON)
+    return query_scale / _divisor(sums * query_scale, floor)
 
 
 @inlined

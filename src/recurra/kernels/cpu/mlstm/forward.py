@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from recurra.kernels.cpu.copying import copy_matrix
 from recurra.kernels.cpu.mlstm import chunks
-from recurra.kernels.cpu.mlstm.chunks import FLOOR
+from recurra.kernels.cpu.mlstm.chunks import FLOOR, corner
 from recurra.kernels.cpu.padding import length_of
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.products import multiply
@@ -76,8 +76,8 @@ def _forward(
             stop = chunks.chunk_end(cuts, start, min(start + chunk, length))
             size = _take_values(mine[_VALUES, :, : v.shape[3]], v[row, start:stop, head])
             now, soon, start = slice(start, start + size), slice(start + size, start + size + size), start + size
-            values, keys = mine[_VALUES, :size, : v.shape[3]], mine[_KEYS, : size + 1, :key_width]
-            scores, weights = mine[_SCORES, : size + 1, :size], mine[_WEIGHTS, : size + 1, :size]
+            values, keys = corner(mine[_VALUES], size, v.shape[3]), corner(mine[_KEYS], size + 1, key_width)
+            scores, weights = corner(mine[_SCORES], size + 1, size), corner(mine[_WEIGHTS], size + 1, size)
             queries, out, gates = columns[rank, :, :size], h[row, now, head], all_gates[rank, :, now]
 
             copy_matrix(queries, q[row, now, head].T)

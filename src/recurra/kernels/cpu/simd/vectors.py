@@ -59,9 +59,9 @@ def _expose(function: Any, emit: Callable[..., Lanes], *signatures: tuple[Any, .
     return function
 
 
-def lanewise(function: Callable[[Lanes], Lanes]) -> Any:
-    """Make a function of one `Lanes` callable on a vector in Numba code."""
-    return _expose(function, function, (Vector,))
+def lanewise(function: Callable[..., Lanes], operands: int = 1) -> Any:
+    """Make a function of `Lanes` callable on vectors in Numba code."""
+    return _expose(function, function, (Vector,) * operands)
 
 
 for _name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "iadd", "imul"):
