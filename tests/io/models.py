@@ -42,6 +42,8 @@ BUILDERS = {
     "mlstm": lambda: recurra.mLSTM(WIDTH, 6, num_heads=2, key_size=4),
     "own_cell": lambda: recurra.Recurrent(Leaky, WIDTH, 4),
     "xlstm": lambda: _paper(slstm_conv_width=0),
+    "block": lambda: recurra.Block(recurra.Recurrent(Leaky, WIDTH, 4), recurra.GRU(WIDTH, WIDTH), ffn_dim=8),
+    "xlstm_mixers": lambda: _large(mixer={1: lambda dim: recurra.LSTM(dim, 4)}, input_gate="sigmoid"),
     "language_paper": lambda: recurra.LanguageModel(256, _paper(), tie_weights=True),
     "language_large": lambda: recurra.LanguageModel(20, _large(), logit_cap=3.0),
     "language_gru": lambda: recurra.LanguageModel(20, recurra.GRU(WIDTH, 4), dropout=0.1),

@@ -24,7 +24,7 @@ def round_trip(model, folder, **options):
 def test_every_kind_comes_back_the_same(name, tmp_path):
     model = build(name)
     random_state = torch.get_rng_state()
-    loaded = round_trip(model, tmp_path, cell=Leaky if name == "own_cell" else None)
+    loaded = round_trip(model, tmp_path, cell=Leaky if name in ("own_cell", "block") else None)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (type(loaded), describe(loaded), loaded.training) == (type(model), describe(model), False)
     assert [name for name, _ in loaded.named_parameters()] == [name for name, _ in model.named_parameters()]

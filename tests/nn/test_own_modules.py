@@ -198,3 +198,35 @@ def test_an_id_out_of_range_is_refused():
     stepper = Stepper(Tagger(), 2)
     with pytest.raises(ValueError, match="between 0 and 10"):
         stepper(torch.tensor([1, 11]))
+
+
+class StartsFromItsOwnState(nn.Module):
+    """It has no default state, and keeps a running sum that a call of no steps would change."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru, self.start = recurra.GRU(3, 4, batch_first=True), nn.Parameter(torch.randn(1, 1, 4))
+
+    def initial_state(self, batch_size):
+        return self.start.expand(1, batch_size, 4), torch.ones(batch_size, 1, 3)
+
+    def forward(self, x, state):
+        sums = state[1] + x.cumsum(1)
+        y, h = self.gru(sums, state[0])
+        return y, (h, sums[:, -1:])
+
+
+class WarmGRU(recurra.GRU):
+    """The `initial_state` that it inherits is not the one that it starts from."""
+
+    def forward(self, x, state=None, lengths=None):
+        return super().forward(x, torch.ones(1, len(x), 4) if state is None else state, lengths)
+
+
+def test_a_stepper_starts_from_the_modules_own_initial_state():
+    x, own, warm = torch.randn(2, 5, 3), StartsFromItsOwnState(), WarmGRU(3, 4, batch_first=True)
+    for module, expected in [(own, own(x, own.initial_state(2))[0]), (warm, warm(x)[0])]:
+        stepper = recurra.Stepper(module, 2)
+        for _ in range(2):
+            assert_near(torch.stack([stepper(step) for step in x.unbind(1)], 1), expected)
+            stepper.reset([True, True])

@@ -1,11 +1,11 @@
-"""Detaching, moving and selecting rows of any state."""
+"""Detaching, moving, selecting and joining rows of any state."""
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_structure
 
 import recurra
-from recurra import detach_state, move_state, select_rows
+from recurra import detach_state, join_rows, move_state, select_rows
 from tests.contract.precision import assert_identical, assert_near
 from tests.contract.subjects import MODULES, SUBJECTS, inputs, over
 
@@ -21,10 +21,43 @@ def test_selected_rows_are_the_state_of_those_rows(make, rows):
     assert_near(found, expected)
 
 
+@over(SUBJECTS)
+@torch.no_grad()
+def test_joined_states_are_the_state_of_all_their_rows(make):
+    module = make(bidirectional=True) if make in MODULES.values() else make()
+    x = inputs(module)
+    found, expected = join_rows(module(rows)[1] for rows in x.split([1, 0, 2])), module(x)[1]
+    assert tree_structure(found) == tree_structure(expected)
+    assert_near(found, expected)
+
+
+def test_dictionaries_are_joined_by_name():
+    zero, one = torch.zeros(1, 1), torch.ones(1, 1)
+    found = join_rows([{"a": zero, "b": one}, {"b": one, "a": zero}])
+    assert found["a"].tolist() == [[0], [0]] and found["b"].tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("states", "words"),
+    [
+        ([], "at least one"),
+        (torch.zeros(1, 2, 3), "list of states"),
+        ([torch.zeros(2, 3), None], "initial_state"),
+        ([torch.zeros(2, 3), torch.zeros(2, 4)], r"state 1 is .*\(B, 4\).*\(B, 3\)"),
+        ([torch.zeros(2, 3), torch.zeros(2, 3).double()], "float64.*float32"),
+        ([torch.zeros(2, 3), (torch.zeros(2, 3),)], "differ only in their rows"),
+    ],
+)
+def test_states_that_cannot_be_joined(states, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        join_rows(states)
+
+
 @pytest.mark.parametrize("kind", [recurra.GRUCell, recurra.LSTMCell, recurra.XLSTMCell])
 def test_rows_of_a_cells_state(kind):
     cell, x = kind(3, 4), torch.randn(4, 3)
     assert_near(select_rows(cell(x), [3, 1]), cell(x[[3, 1]]))
+    assert_near(join_rows([cell(x[:1]), cell(x[1:])]), cell(x))
 
 
 @over(SUBJECTS)

@@ -7,13 +7,12 @@ from torch import nn
 
 from recurra import storage
 from recurra.classify.estimators import ESTIMATORS
-from recurra.equations import Cell
 from recurra.errors import InputError
 from recurra.io.hub import locate
 from recurra.io.official import from_xlstm
 from recurra.language import model_from_saved, save_model
 from recurra.nn import LanguageModel
-from recurra.nn.description import describe, rebuild
+from recurra.nn.description import Cells, describe, rebuild
 
 
 def save(model: Any, folder: storage.PathLike) -> None:
@@ -37,7 +36,7 @@ def load(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
-    cell: type[Cell] | None = None,
+    cell: Cells = None,
     revision: str | None = None,
 ) -> Any:
     """Open what `save` wrote, or an official checkpoint as `from_xlstm` does. A module is in evaluation mode.
@@ -47,6 +46,7 @@ def load(
         dtype: The dtype of a module's weights; as saved by default.
         device: Where a module goes.
         cell: The `recurra.Cell` that a saved `Recurrent` runs, if it is your own: code is never saved or imported.
+            For a model with several, a list of them, which are matched by their names.
         revision: The branch, tag or commit of a Hugging Face id, which may also be written `owner/name@revision`.
     """
     if dtype is not None and not getattr(dtype, "is_floating_point", False):

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from recurra import storage
-from recurra.equations import Cell
 from recurra.errors import InputError
 from recurra.language.tokenizer import Tokenizer, files_to_save, tokenizer_from_files
 from recurra.nn import LanguageModel
-from recurra.nn.description import describe, rebuild
+from recurra.nn.description import Cells, describe, rebuild
 
 TRAINING = "training.json"  # Checksums of the text that a model trained on, and the record of the run that saved it.
 
@@ -46,7 +45,7 @@ def save_model(
     storage.write(folder, *describe(model), weights or model.state_dict(), files)
 
 
-def model_from_saved(saved: storage.Saved, cell: type[Cell] | None = None) -> LanguageModel:
+def model_from_saved(saved: storage.Saved, cell: Cells = None) -> LanguageModel:
     """The inverse of `save_model`, given what `storage.read` found."""
     model = rebuild(saved.kind, saved.config, saved.tensors, cell)
     restore_extras(model, saved)

@@ -101,7 +101,7 @@ class Block(nn.Module):
         return ahead if self.reverse_mixer is None else (ahead, self.reverse_mixer.initial_state(batch_size))
 
     def forward(
-        self, x: Tensor, state: Any = None, *, lengths: Lengths = None, resets: Tensor | None = None
+        self, x: Tensor, state: Any = None, lengths: Lengths = None, resets: Tensor | None = None
     ) -> tuple[Tensor, Any]:
         """Map `x` (B, T, width) to outputs of that shape and the state. See `recurra.Recurrent`."""
         lengths, resets = check_call(self, x, lengths, resets)
@@ -144,4 +144,4 @@ class NetworkBlock(Block):
 
         self._assemble(design, mixer(), mixer() if design.bidirectional else None)
 
-    forward, initial_state = Block._run, Block.initial_state  # type: ignore[assignment]
+    forward = Block._run  # type: ignore[assignment]

@@ -110,15 +110,19 @@ def has_initial_state(module: nn.Module) -> bool:
 
 
 def starting_state(layer: Any, batch_size: int) -> Any:
-    """The layer's `initial_state`. If it has none, or a hook may replace it, the state after a call of no steps."""
+    """The layer's `initial_state`. If it has none, or a hook may replace it, a call shows what it starts from."""
     if has_initial_state(layer) and not is_intercepted(layer):
         return layer.initial_state(batch_size)
+    return state_after_no_steps(layer, batch_size)
+
+
+def state_after_no_steps(layer: Any, batch_size: int) -> Any:
     weight = next(chain(layer.parameters(), [torch.empty(0)]))
     x = weight.new_zeros(*((batch_size, 1) if layer.batch_first else (1, batch_size)), layer.input_size)
     modes = {part: part.training for part in layer.modules()}
     try:  # In evaluation mode the call draws no random numbers and updates no statistics.
         with use_backend("reference"):
-            return layer.eval()(x, None, lengths=x.new_zeros(batch_size, dtype=torch.int64))[1]
+            return layer.eval()(x, None, lengths=x.new_zeros(batch_size, dtype=torch.int64), resets=None)[1]
     finally:
         for part, training in modes.items():
             part.training = training

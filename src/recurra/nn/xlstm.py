@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from recurra.kernels.reference.sequences import fill_padding
 from recurra.nn.architecture import Architecture, Mixers
 from recurra.nn.blocks import NetworkBlock, check_call, stream_norm
+from recurra.nn.state import state_after_no_steps
 from recurra.ops.checks import Lengths, check_choice, describe
 
 # The paper's language models: width and blocks.
@@ -76,6 +77,9 @@ class xLSTM(nn.Module):
 
     def initial_state(self, batch_size: int) -> tuple[Any, ...]:
         """The state that a call without one starts from."""
+        parts = [part for block in self.blocks for part in (block, getattr(block, "mixer", block))]
+        if not all(hasattr(part, "initial_state") for part in parts):  # The user has wrapped or replaced one.
+            return state_after_no_steps(self, batch_size)
         return tuple(block.initial_state(batch_size) for block in self.blocks)  # type: ignore[operator]
 
     def forward(
