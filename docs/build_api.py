@@ -7,6 +7,7 @@ from pathlib import Path
 
 import recurra
 from recurra.nn.architecture import Architecture
+from recurra.nn.classic.drop_in import Overridable
 
 PAGE = Path(__file__).with_name("api.md")
 PACKAGES = ("ops", "nn", "training", "language")
@@ -34,6 +35,15 @@ def prose(thing):
     return re.sub(r"^    ([\w*, ]+): ", r"- `\1`: ", text, flags=re.MULTILINE).replace("\n        ", "\n  ")
 
 
+def member_entry(name, value):
+    if isinstance(value, Overridable):  # It holds a property's function, or one that wraps a method.
+        value = getattr(value.function, "__wrapped__", None) or property(value.function)
+    if isinstance(value, property) and value.__doc__:
+        yield from (f"```py\n{name}\n```", prose(value))
+    elif inspect.isroutine(value) and value.__doc__:
+        yield from (call(name, value), prose(value))
+
+
 def entry(name, thing, described):
     is_exception = inspect.isclass(thing) and issubclass(thing, BaseException)
     yield from (f"### {name}", "" if is_exception else call(name, thing), prose(thing))
@@ -41,13 +51,9 @@ def entry(name, thing, described):
         if owner in described or not owner.__module__.startswith("recurra") or issubclass(owner, tuple):
             continue
         described.add(owner)
-        for member, value in vars(owner).items():
-            if (member[0] != "_" or member == "__call__") and isinstance(value, property):
-                yield from (f"```py\n{name}.{member}\n```", prose(value)) if value.__doc__ else ()
-            elif member[0] != "_" or member == "__call__":
-                method = getattr(owner, member)
-                if inspect.isroutine(method) and method.__doc__:
-                    yield from (call(f"{name}.{member}", method), prose(method))
+        for member in vars(owner):
+            if member[0] != "_" or member == "__call__":
+                yield from member_entry(f"{name}.{member}", getattr(owner, member))
 
 
 def reference():

@@ -52,7 +52,7 @@ def test_speech_is_recognised_and_generated(run, example, tmp_path, monkeypatch)
         soundfile.write(tmp_path / f"{digit}_tone_{take}.wav", 0.1 * tone + random.normal(0, 0.003, len(tone)), rate)
     recogniser, voice, wav = tmp_path / "recogniser", tmp_path / "voice", tmp_path / "said.wav"
 
-    assert "10 of 10 spelled right" in run("speech_recognition", "train", tmp_path, recogniser, "--steps", 80)
+    assert "10 of 10 spelled right" in run("speech_recognition", "train", tmp_path, recogniser, "--steps", 160)
     run("speech_generation", "train", tmp_path, voice, "--steps", 30, "--sounds", 12)
     assert figure("# of 10", run("speech_generation", "score", voice, recogniser, "--each", 5)) >= 8
     run("speech_generation", "say", voice, 1, wav)

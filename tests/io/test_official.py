@@ -210,10 +210,11 @@ def test_sharded_pickles_are_found_among_a_trainers_other_files(pretrained, tmp_
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux's lists of open files")
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
 def test_a_refused_checkpoint_is_closed_while_its_error_is_held(paper, name, tmp_path):
-    official.write_weights(paper.state_dict(), tmp_path / name)
+    official.write_weights(paper.state_dict() | {"stray.weight": torch.ones(3)}, tmp_path / name)
+    (tmp_path / "config.yaml").write_text("slstm_block:\n  feedforward:\n    proj_factor: 1.3\n")
     with pytest.raises(InputError) as held:
         recurra.load(tmp_path)
-    assert "activation" in str(held.value)
+    assert "stray.weight" in str(held.value)
     assert tmp_path / name not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
     assert str(tmp_path / name) not in Path("/proc/self/maps").read_text()
 

@@ -289,3 +289,11 @@ def test_pytorchs_own_exporter_is_never_silently_wrong(layer, tmp_path):
     torch.onnx.export(model, (example(model, 2, 1),), path, dynamic_shapes=({1: "time"},), verbose=False)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         onnxruntime.InferenceSession(path).run(None, {"input": example(model, 2, 7).numpy()})
+
+
+@pytest.mark.parametrize("name", ["mlstm", "xlstm"])
+def test_an_exported_program_can_be_saved_with_its_state(name, tmp_path):
+    model = build(name).eval()
+    x = torch.randn(2, 3, model.input_size)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x), atol=1e-4, rtol=1e-4)

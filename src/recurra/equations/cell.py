@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 
 @cache
@@ -22,6 +23,13 @@ def __getattr__(name: str) -> type:
     if name.partition(":")[0] not in ("State", "UnitParams", "Context"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _named_tuple(*name.split(":"))
+
+
+def register_states(*kinds: type) -> None:
+    """Let a default `torch.load` open these named tuples, and `torch.export.save` write programs that return them."""
+    torch.serialization.add_safe_globals(list(kinds))
+    for kind in set(kinds) - _pytree.SUPPORTED_NODES.keys():
+        _pytree._register_namedtuple(kind, serialized_type_name=f"{kind.__module__}.{kind.__qualname__}")
 
 
 class Cell:
@@ -64,7 +72,7 @@ class Cell:
         if not isinstance(cls.masks, Mapping) or not all(0 <= rate <= 1 for rate in cls.masks.values()):
             raise TypeError(f"{cls.__name__}.masks must map names to rates from 0 to 1, got {cls.masks!r}")
         cls.Context = _named_tuple("Context", "training", *cls.masks)
-        torch.serialization.add_safe_globals([cls.State])  # For a default `torch.load`.
+        register_states(cls.State)
 
     @staticmethod
     def update(

@@ -22,6 +22,7 @@ from recurra.nn.layer_mixer import LayerMixer
 from recurra.nn.layers import Recurrent, sLSTM
 from recurra.nn.mlstm import mLSTM
 from recurra.nn.xlstm import xLSTM
+from recurra.ops.checks import check_choice
 
 _CLASSES = (
     *(RNNCell, GRUCell, LSTMCell, XLSTMCell),
@@ -81,6 +82,8 @@ def check_arguments(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
         if name in _NOT_NUMBERS:
             if not isinstance(value, _NOT_NUMBERS[name]):
                 raise InputError(f"the config's {name} must be a {_NOT_NUMBERS[name].__name__}, got {value!r:.60}")
+            if name == "nonlinearity":  # torch.nn's cell looks at it only when it is called.
+                check_choice(name, value, cells.RNN)
         elif value is None:
             continue
         elif isinstance(value, str | list | dict) or value != value or (name == "logit_cap" and abs(value) == math.inf):

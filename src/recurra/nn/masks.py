@@ -16,13 +16,18 @@ from recurra.ops.stack import RunScan
 _LEVELS = 1 << 16
 
 
+def draws_quickly(like: Tensor) -> bool:
+    """Whether flags for this tensor may come from NumPy, which no tracer or transform would see."""
+    return like.is_cpu and not (torch.compiler.is_compiling() or needs_plain_pytorch())
+
+
 def random_flags(shape: Sequence[int], rate: float, like: Tensor) -> tuple[Tensor, float]:
     """Booleans that are true at about this rate, and the exact rate.
 
     PyTorch's CPU generator takes longer than a small layer, so there it only seeds a faster one, for 16 bits a flag.
     """
     level = round(rate * _LEVELS)
-    if not like.is_cpu or not 0 < level < _LEVELS or torch.compiler.is_compiling() or needs_plain_pytorch():
+    if not (draws_quickly(like) and 0 < level < _LEVELS):
         return torch.rand(shape, device=like.device) < rate, rate
     count, seed = torch.Size(shape).numel(), int(torch.randint(1 << 62, (), device="cpu"))
     draws = np.random.SFC64(seed).random_raw(count // 4 + 1).view(np.uint16)[:count]

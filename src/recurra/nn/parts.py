@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from recurra.kernels.reference.sequences import state_dtype
+from recurra.nn.masks import draws_quickly, dropout_mask
 from recurra.ops import layers as ops
 from recurra.ops.checks import check_sizes
-from recurra.ops.modes import needs_plain_pytorch
 
 
 class Linear(nn.Linear):
@@ -79,18 +79,14 @@ class NormalEmbedding(nn.Embedding):
 
 
 class Dropout(nn.Dropout):
-    """`torch.nn.Dropout`, drawing 16 bits an element on a CPU, where PyTorch's draws take longer than a linear map."""
+    """`torch.nn.Dropout` with faster draws on a CPU, where PyTorch's take longer than a linear map."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and self.p):
             return input
-        dropped = round(self.p * 2**16)
-        if not input.is_cpu or not 0 < dropped < 2**16 or torch.compiler.is_compiling() or needs_plain_pytorch():
+        if not draws_quickly(input):
             return super().forward(input)
-        bits = input.new_empty(input.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
-        kept = draws.clamp_(dropped - 2**15 - 1, dropped - 2**15).sub_(dropped - 2**15 - 1)  # Faster than comparing.
-        return input * kept.to(input.dtype).mul_(2**16 / (2**16 - dropped))
+        return input * dropout_mask(input.shape, self.p, input, input.dtype)
 
 
 class BlockLinear(nn.Module):

@@ -37,7 +37,7 @@ def _weights(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _check_steppable(module: nn.Module) -> None:
+def check_steppable(module: nn.Module) -> None:
     refuse_bidirectional(module, "a Stepper")
     for part in module.modules():
         if isinstance(part, nn.RNNBase | nn.RNNCellBase) and not isinstance(part, DropIn):
@@ -47,7 +47,6 @@ def _check_steppable(module: nn.Module) -> None:
 
 
 def copy_for_inference(module: nn.Module, share_weights: bool) -> nn.Module:
-    _check_steppable(module)
     shared = [*(_weights(module) if share_weights else ()), getattr(module, "tokenizer", None)]
     with torch.inference_mode(False), torch.no_grad():
         return deep_copy(module, shared).eval()
@@ -86,6 +85,8 @@ class Snapshot:
         fused = all(part._trace_for(training=False).fusable for part in parts if isinstance(part, Recurrent))
         ours = all(map(_is_known, parts))
         self.repeats, self.recorded = untouched and fused and ours, None
+        self._first_weight = next(module.parameters(), example)
+        self._format = self._first_weight.dtype, self._first_weight.device
         with plain_inference(example):
             self.example = torch.zeros_like(example, memory_format=torch.contiguous_format)
             self.stream = Stream.declared(module) if declares_its_call(module) else Stream.by_trial(module, example)
@@ -96,6 +97,12 @@ class Snapshot:
                 recorded = record(self.advance, self.example, state, _weights(module) if share_weights else ())
                 # A module that counts its calls, or keeps a tensor from one to the next, must really be called.
                 self.recorded = recorded if contents.are_still_in(module) else None
+
+    def is_current(self) -> bool:
+        """False once shared weights have been converted or moved, or a recorded cell has changed."""
+        if self.recorded is not None:
+            return self.recorded.is_current()
+        return (self._first_weight.dtype, self._first_weight.device) == self._format
 
     def advance(self, x: Tensor, fields: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         y, state = self.stream.step(x, self.state_from(fields))
@@ -129,13 +136,9 @@ def shared_snapshot(module: nn.Module, batch_size: int) -> Snapshot:
     settings = batch_size, torch.get_num_threads(), requested_backend()
     if module in _LATEST and not is_intercepted(module):
         made_for, contents, snapshot = _LATEST[module]
-        if (
-            made_for == settings
-            and contents.are_still_in(module)
-            and snapshot.recorded
-            and snapshot.recorded.is_current()
-        ):
+        if made_for == settings and contents.are_still_in(module) and snapshot.is_current():
             return snapshot
+    check_steppable(module)
     snapshot = Snapshot(copy_for_inference(module, True), declared_example(module, batch_size), True)
     if snapshot.repeats and snapshot.recorded:  # What a user's own code reads cannot be known.
         _LATEST[module] = settings, _Contents(module), snapshot

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from recurra.equations.cell import register_states
 from recurra.equations.cells import LSTMState, XLSTMState
 from recurra.nn.mixers import ConvolvedState
 from recurra.nn.mlstm import mLSTMLayerState
@@ -26,7 +27,7 @@ class MixerState(NamedTuple):
 
 
 _BATCH_AXES = {ConvolvedState: 0, mLSTMState: 0, sLSTMState: 0, mLSTMLayerState: 1}
-torch.serialization.add_safe_globals([*_BATCH_AXES, MixerState, LSTMState, XLSTMState])  # For a default `torch.load`.
+register_states(*_BATCH_AXES, MixerState, LSTMState, XLSTMState)
 
 
 def _map_parts(function: Callable[[Any], Any], state: Any) -> Any:

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recurra.nn.snapshots import Snapshot, copy_for_inference, declared_example, plain_inference, shared_snapshot
+from recurra.nn.snapshots import (
+    Snapshot,
+    check_steppable,
+    copy_for_inference,
+    declared_example,
+    plain_inference,
+    shared_snapshot,
+)
 from recurra.nn.state import map_state, row_index, state_tensors
 from recurra.nn.streaming import declares_its_call
 from recurra.ops.checks import Lengths, check_sizes, describe
@@ -40,6 +47,7 @@ class Stepper:
         if self._declared and self._share_weights:
             self._use(shared_snapshot(self.module, self.batch_size))
             return
+        check_steppable(self.module)
         self._copy = copy_for_inference(self.module, self._share_weights)
         if self._declared:
             self._prepare(declared_example(self.module, self.batch_size))
@@ -81,7 +89,7 @@ class Stepper:
         if self._snapshot is None:
             self._prepare(self._checked_rows(x, 0, "a step"))
         recorded = self._recorded
-        if recorded is not None and not recorded.is_current():
+        if not (self._snapshot if recorded is None else recorded).is_current():
             self._renew()
             return self(x)
         if recorded is not None and recorded.takes(x):
@@ -94,7 +102,6 @@ class Stepper:
         return self._call() if recorded is None else recorded.step(buffer, self._fields)
 
     def _renew(self) -> None:
-        """Shared weights have been converted or moved, or a cell has changed."""
         self.refresh() if self._share_weights else self._prepare(self._snapshot.example)
 
     def _checked_rows(self, x: Tensor, axis: int, user: str) -> Tensor:
@@ -109,7 +116,7 @@ class Stepper:
             if not isinstance(x, Tensor) or x.ndim < 2:
                 raise ValueError(f"prefill takes a tensor with a batch axis and a time axis, got {describe(x)}")
             self._prepare(x.new_zeros(self.batch_size, *x.shape[2:]))
-        if self._recorded is not None and not self._recorded.is_current():
+        if not self._snapshot.is_current():
             self._renew()
         stream, example = self._snapshot.stream, self._snapshot.example
         time_first = stream.time_axis == 0

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -174,7 +175,7 @@ class RNN(_Layer, nn.RNN):
         proj_size: None = None,
     ) -> None:
         layout = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
-        super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
+        super().__init__(*_sizes(input_size, hidden_size), *layout, device=device, dtype=dtype, **_refused(proj_size))
         _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
@@ -211,7 +212,7 @@ class GRU(_Layer, nn.GRU):
         proj_size: None = None,
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype, **_refused(proj_size))
+        super().__init__(*_sizes(input_size, hidden_size), *layout, device=device, dtype=dtype, **_refused(proj_size))
         _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
@@ -248,7 +249,7 @@ class LSTM(_Layer, nn.LSTM):
         zoneout: float = 0.0,
     ) -> None:
         layout = num_layers, bias, batch_first, dropout, bidirectional, proj_size
-        super().__init__(input_size, hidden_size, *layout, device=device, dtype=dtype)
+        super().__init__(*_sizes(input_size, hidden_size), *layout, device=device, dtype=dtype)
         _set_noise(self, recurrent_dropout, zoneout)
 
     def forward(
@@ -261,6 +262,12 @@ class LSTM(_Layer, nn.LSTM):
     ) -> tuple[Any, tuple[Tensor, Tensor]]:
         """Return the outputs and (h, c). The state may be passed as `hx` or as `state`; see `recurra.Recurrent`."""
         return _forward(self, input, hx if state is None else one_state(state, hx), lengths, resets)
+
+
+def _sizes(input_size: int, hidden_size: int) -> tuple[int, int]:
+    """NumPy's integers will do, though torch.nn's layers refuse them."""
+    inputs, hidden = (int(size) if isinstance(size, np.integer) else size for size in (input_size, hidden_size))
+    return inputs, hidden
 
 
 def _refused(proj_size: None) -> dict[str, Any]:
