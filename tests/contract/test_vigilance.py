@@ -6,7 +6,7 @@ import torch
 import recurra
 from recurra.equations import cells
 from recurra.kernels import reference
-from recurra.kernels.traced import TracedCell
+from recurra.kernels.traced import trace_cell
 from recurra.nn.classic import layers
 from recurra.ops import planned
 from recurra.ops.autograd import OnGpu
@@ -60,7 +60,7 @@ def test_in_the_equation_that_the_reference_and_the_kernels_share(monkeypatch):
         def update(x, r, state, unit):
             return first_scaled(cells.LSTM.update(x, r, state, unit))
 
-    monkeypatch.setitem(layers.CELLS, "LSTM", TracedCell(Faulty))
+    monkeypatch.setitem(layers.CELLS, "LSTM", trace_cell(Faulty))
     assert_noticed()
 
 

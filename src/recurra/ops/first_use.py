@@ -110,19 +110,16 @@ def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[A
             values = torch.randn(axes, generator=generator) * 0.5 * (axes[-1] ** -0.5 if len(axes) > 1 else 1)
         return values.to(dtype)
 
-    tensors = [call.tensors[index] and normal(index) for index in range(end)]
+    tensors = [*(call.tensors[index] and normal(index) for index in range(end)), None, None]
     if call.operation == "mlstm":  # Forget slowly, so that the chunks depend on each other.
         tensors[4] = tensors[4] * 0.02 - 0.02 if options[0] else tensors[4] + 4
-    elif (
-        units := ScanInputs.from_flat(tensors).unit_params
-    ) is not None:  # A cell may be defined only near their start.
-        initial = torch.tensor(list(options[0].cell.unit_params.values()))[:, None]
-        tensors = list(
-            ScanInputs.from_flat(tensors)._replace(unit_params=(initial + 0.1 * units.abs()).to(units.dtype))[:end]
-        )
+    elif (inputs := ScanInputs.from_flat(tensors)).unit_params is not None:
+        # A cell may be defined only near the values that these start from.
+        units, initial = inputs.unit_params, torch.tensor(list(options[0].cell.unit_params.values()))[:, None]
+        tensors = list(inputs._replace(unit_params=(initial + 0.1 * units.abs()).to(units.dtype)).flat())
 
     # Likewise for its state, so that is one which it has reached by itself.
-    from_nothing = _arguments(call, options, [*tensors, None, None])
+    from_nothing = _arguments(call, options, tensors)
     state = getattr(reference, call.operation)(*from_nothing)[1:] if call.tensors[end + 2 :] else ()
     lengths = resets = None
     if call.tensors[end]:
@@ -133,7 +130,7 @@ def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[A
     if call.tensors[end + 1]:
         resets = torch.rand(batch, steps, generator=generator) < min(0.5, 1 / steps)
     state = [field.to(dtype) for field, (dtype, _) in zip(state, call.tensors[end + 2 :], strict=True)]
-    return [*tensors, lengths, resets, *state]
+    return [*tensors[:end], lengths, resets, *state]
 
 
 def _compare(kind: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
