@@ -110,7 +110,7 @@ def _draw(call: Signature, options: tuple, generator: torch.Generator) -> list[A
             values = torch.randn(axes, generator=generator) * 0.5 * (axes[-1] ** -0.5 if len(axes) > 1 else 1)
         return values.to(dtype)
 
-    tensors = [*(call.tensors[index] and normal(index) for index in range(end)), None, None]
+    tensors: list[Any] = [*(call.tensors[index] and normal(index) for index in range(end)), None, None]
     if call.operation == "mlstm":  # Forget slowly, so that the chunks depend on each other.
         tensors[4] = tensors[4] * 0.02 - 0.02 if options[0] else tensors[4] + 4
     elif (inputs := ScanInputs.from_flat(tensors)).unit_params is not None:

@@ -40,6 +40,8 @@ class Operation:
         sequences: How many outputs have the input's dtype. The rest are states, in float32.
     """
 
+    resizable = False  # Whether large outputs of inference must own their memory, at the cost of page faults.
+
     def __init__(
         self,
         name: str,
