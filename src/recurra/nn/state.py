@@ -101,7 +101,9 @@ def has_initial_state(module: nn.Module) -> bool:
     A subclass that overrides `forward` alone may start from a state of its own, which the inherited method misses.
     """
     owner = next(kind for kind in type(module).__mro__ if vars(kind).keys() & {"forward", "initial_state"})
-    if "initial_state" not in vars(owner) or not inspect.isroutine(method := module.initial_state):
+    in_step = "initial_state" in vars(owner) or owner.__module__.startswith("recurra.")
+    method: Any = getattr(module, "initial_state", None)
+    if not (in_step and inspect.isroutine(method)):
         return False
     try:
         inspect.signature(method).bind(1)

@@ -29,7 +29,7 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lengths: Tenso
         check_shape("x", x, (lengths.shape[0], "T", "I"))
 
 
-_linear = Operation("linear", _check_linear, lambda x, weight, *_: [(*x.shape[:-1], weight.shape[0])])
+_linear = Operation("linear", _check_linear, lambda x, weight, *_: [(*x.shape[:-1], weight.shape[0])], pooled=True)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lengths: Tensor | None = None) -> Tensor:
@@ -45,7 +45,10 @@ def _check_block_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 
 
 _block_linear = Operation(
-    "block_linear", _check_block_linear, lambda x, weight, _: [(*x.shape[:-1], weight.shape[0] * weight.shape[1])]
+    "block_linear",
+    _check_block_linear,
+    lambda x, weight, _: [(*x.shape[:-1], weight.shape[0] * weight.shape[1])],
+    pooled=True,
 )
 
 
@@ -70,6 +73,7 @@ _query_key_value = Operation(
     _check_query_key_value,
     lambda x, *rest: [x.shape] * 3 + [(*x.shape[:-1], len(rest[-1]))],
     sequences=4,
+    pooled=True,
 )
 
 
@@ -121,7 +125,10 @@ def _check_causal_conv(
 
 
 _causal_conv = Operation(
-    "causal_conv", _check_causal_conv, lambda x, weight, *_: [x.shape, (x.shape[0], weight.shape[1] - 1, x.shape[2])]
+    "causal_conv",
+    _check_causal_conv,
+    lambda x, weight, *_: [x.shape, (x.shape[0], weight.shape[1] - 1, x.shape[2])],
+    pooled=True,
 )
 
 

@@ -38,9 +38,9 @@ class Operation:
         arguments: What those two and the backends take, from the options and the flat sequence of tensors.
         constant_outputs: Which outputs carry no gradient.
         sequences: How many outputs have the input's dtype. The rest are states, in float32.
+        pooled: Whether large outputs come from the pool even in inference. They cannot be resized, so this is for
+            the inner parts of a network.
     """
-
-    resizable = False  # Whether large outputs of inference must own their memory, at the cost of page faults.
 
     def __init__(
         self,
@@ -51,9 +51,10 @@ class Operation:
         arguments: Callable[[tuple, Tensors], tuple] = _one_by_one,
         constant_outputs: Sequence[int] = (),
         sequences: int = 1,
+        pooled: bool = False,
     ) -> None:
         self.name, self.check, self.shapes, self.arguments = name, check, shapes, arguments
-        self.constant_outputs, self._sequences = constant_outputs, sequences
+        self.constant_outputs, self._sequences, self.pooled = constant_outputs, sequences, pooled
         compiled.OPERATIONS[name] = self
 
     def __call__(self, options: tuple, *tensors: Any) -> Sequence[Tensor]:

@@ -52,7 +52,7 @@ class OnCpu:
             }  # As in backward.
             return [*outputs, *tape]
 
-        shapes, pooled = operation.dynamic_shapes(options, tensors), training or not operation.resizable
+        shapes, pooled = operation.dynamic_shapes(options, tensors), training or operation.pooled
         self._forward = PlannedCall(write_plan, tensors, threads, self._narrow, pooled, shapes)
         self.plan, self.guard = self._forward.plan, self._forward.guard
         self.run = self._run_and_convert if self._converted else self._forward.run

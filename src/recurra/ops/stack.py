@@ -95,8 +95,6 @@ def scans(stack: StackOptions, inputs: StackInputs[Tensor], run_scan: RunScan = 
 
 
 class _Stack(Composite):
-    resizable = True  # As torch.nn's outputs are.
-
     def reference(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
         return scans(*stack_arguments(options, tensors))
 
