@@ -44,7 +44,8 @@ class _Direction(nn.Module):
         q, k, v, gates = (linear(x, lengths) for linear in (self.q, self.k, self.v, self.gates))
         h, final = mlstm_heads(q, k, v, gates, state or None, self.input_gate, self.forget_gate, lengths, resets)
         y = pointwise(self._gated, self.output_gate(x, lengths), h)
-        return y if self.projection is None else self.projection(y, lengths), *final
+        # A copy, since the linear map's memory is the pool's and could not be resized.
+        return y if self.projection is None else self.projection(y, lengths).clone(), *final
 
 
 class mLSTM(Stack):

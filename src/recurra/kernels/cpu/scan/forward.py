@@ -33,7 +33,7 @@ from recurra.kernels.cpu.simd.vectors import Array, add, copy, fill, inlined
 
 _BLOCK = 48  # Records whose input terms are worked out together.
 _TEAMWORK = 400_000  # Fewer multiplications do not pay for passing the terms between cores.
-_SMALLEST_SHARE = 6_000  # Nor does a step in which each thread reads fewer weights than this.
+_SMALLEST_SHARE = 13_000  # Nor does a step in which each reads fewer weights, if the cores share no cache.
 
 
 @inlined
@@ -178,7 +178,7 @@ def works_together(planner: Planner, training: bool, options: ScanOptions, input
     possible = threads > 1 and options.heads == 1 and not training and inputs.input_weight and launch.openmp
     if not possible or work < _TEAMWORK or weights < min(planner.threads, 8) * _SMALLEST_SHARE:
         return False
-    rows_for_each = 4 if weights > layout.CACHED_WEIGHTS else 2 if weights > layout.CACHED_WEIGHTS * 2 // 3 else 1
+    rows_for_each = 4 if weights > layout.CACHED_WEIGHTS else 1
     return at_most(inputs.x.shape[0]) < rows_for_each * threads
 
 
