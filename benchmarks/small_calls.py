@@ -1,5 +1,6 @@
 """Calls of a frame, a word or a sentence, where planning and launching can cost more than the arithmetic."""
 
+import gc
 import io
 import itertools
 import json
@@ -63,6 +64,7 @@ def sentences():
             x = torch.randn(70, 1, inputs)
             check_equal(*(module(x)[0] for module in modules))
         texts = [torch.randn(length, 1, inputs) for length in (torch.randperm(56) + 5).tolist()]
+        gc.collect()  # A full collection takes longer than all the sentences, whichever side it falls on.
         for turn, (side, module) in itertools.product(range(4), enumerate(modules)):
             start = time.perf_counter()
             for text in texts[turn::4]:
