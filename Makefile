@@ -1,6 +1,7 @@
 # Each target sets up what it needs in its own virtual environment.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+REPORT ?= gpu-report.md
 
 # Most installed modules are never imported, so bytecode is written on first use and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,8 +28,7 @@ bench: .venv-bench/ready
 
 # Uses the Python that you point it at, with its own CUDA build of PyTorch, so that it works offline.
 gpu-check:
-	PYTHONPATH=src RECURRA_TEST_BACKENDS=triton $(PYTHON) -m pytest -q tests/contract tests/gpu
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=src $(PYTHON) -m tests.gpu.check $(REPORT)
 
 .venv/ready: EXTRAS = [dev]
 .venv-bench/ready: EXTRAS = [bench]
