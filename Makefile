@@ -1,7 +1,7 @@
 # Each target sets up what it needs in its own virtual environment.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
 REPORT ?= gpu-report.md
+TOO_OLD = recurra needs Python 3.14 or later, and this is %s. Name a newer one, as in: make PYTHON=python3.14
 
 # Most installed modules are never imported, so bytecode is written on first use and not by pip.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,7 +32,8 @@ gpu-check:
 
 .venv/ready: EXTRAS = [dev]
 .venv-bench/ready: EXTRAS = [bench]
-%/ready: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".$(EXTRAS)"
+%/ready: pyproject.toml .python-version
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("$(TOO_OLD)" % sys.version.split()[0])'
+	$(PYTHON) -m venv --clear $*
+	$*/bin/python -m pip install --quiet --no-compile --editable ".$(EXTRAS)"
 	touch $@

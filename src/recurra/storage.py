@@ -35,7 +35,7 @@ _LOCK = ".recurra-lock"
 _CHECKSUMS = "recurra_crc32"  # In the weights' own metadata, so that weights from another program need none.
 _POSIX = os.name == "posix"  # Elsewhere a folder cannot be opened, and an open file cannot be replaced or deleted.
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 class Saved(NamedTuple):

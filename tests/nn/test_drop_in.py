@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import recurra
 from tests.contract.precision import assert_identical, assert_near, results
+from tests.nn import torchscript
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -164,7 +165,7 @@ def test_constrained_weights_train_alike(constrain, name, weight):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("export", [torch.jit.trace, lambda *call: torch.export.export(*call).module()])
+@pytest.mark.parametrize("export", [torchscript.trace, lambda *call: torch.export.export(*call).module()])
 def test_an_exported_layer_gives_the_same(export):
     layer, (example, x) = recurra.GRU(5, 7), torch.randn(2, 3, 2, 5)
     assert_near(export(layer, (example,))(x), layer(x))
@@ -221,7 +222,7 @@ def test_from_torch_names_each_recurrent_module_that_it_leaves_alone():
     patched = nn.GRU(5, 7)
     patched.forward = lambda x: x
     quantised = torch.ao.nn.quantized.dynamic.LSTMCell(5, 7)
-    model = nn.ModuleList([Doubled(5, 7), patched, torch.jit.script(nn.GRUCell(5, 7)), quantised, nn.GRU(5, 7)])
+    model = nn.ModuleList([Doubled(5, 7), patched, torchscript.script(nn.GRUCell(5, 7)), quantised, nn.GRU(5, 7)])
     converted, said = converted_with_warnings(partial(recurra.from_torch, inplace=True), model)
     assert [isinstance(part, recurra.GRU) for part in converted] == [False] * 4 + [True]
     assert [message[0] for message in said if "left as it is" in message] == ["0", "1", "2", "3"]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import recurra
 from tests.io.models import build, example
+from tests.nn import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The tools warn of their own deprecation, for torch.nn's as well.
 
@@ -102,17 +103,17 @@ def test_the_default_onnx_exporter():
 @bare_or_held
 def test_a_trace_holds_at_other_sizes(name, held):
     (ours, theirs), (x, other) = pair(name, held), inputs(name)
-    traced = torch.jit.trace(ours, (x,))
-    assert operators(traced.inlined_graph) == operators(torch.jit.trace(theirs, (x,)).inlined_graph)
+    traced = torchscript.trace(ours, (x,))
+    assert operators(traced.inlined_graph) == operators(torchscript.trace(theirs, (x,)).inlined_graph)
     assert_close(traced(other), theirs(other))
 
 
 @every_class
 def test_a_script_is_saved_and_leaves_the_module_as_it_was(name):
     (ours, theirs), x, file = pair(name), inputs(name)[0], io.BytesIO()
-    torch.jit.save(torch.jit.script(ours), file)
+    torchscript.save(torchscript.script(ours), file)
     file.seek(0)
-    assert_close(torch.jit.load(file)(x), theirs(x))
+    assert_close(torchscript.load(file)(x), theirs(x))
     assert_close(ours.recurrent(x, state=None), theirs.recurrent(x))  # Only ours takes this keyword.
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from recurra.equations.cell import Cell
 
-Terms = Sequence[Tensor]
+type Terms = Sequence[Tensor]
 
 
 class LSTMState(NamedTuple):

@@ -18,7 +18,7 @@ from recurra.errors import InputError, require
 from recurra.io.hub import check_model_type, locate
 from recurra.nn.description import check_unquantised
 
-Source = Mapping[str, Any] | nn.Module | storage.PathLike
+type Source = Mapping[str, Any] | nn.Module | storage.PathLike
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")

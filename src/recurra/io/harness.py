@@ -6,6 +6,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any, Self
 
 import torch
@@ -85,8 +86,7 @@ class HarnessModel(LM):
             alike[json.dumps(_generation_options(request.args[1]))].append(index)
         answers: dict[int, str] = {}
         for options, indices in alike.items():
-            for start in range(0, len(indices), self.batch_size):
-                batch = indices[start : start + self.batch_size]
+            for batch in batched(indices, self.batch_size):
                 seed = int(torch.randint(2**62, ()))  # The harness seeds PyTorch.
                 prompts = [requests[index].args[0] for index in batch]
                 texts = language.generate(self.model, prompts, seed=seed, **json.loads(options))

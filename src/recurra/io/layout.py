@@ -13,7 +13,7 @@ from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
 from recurra.nn.description import check_shapes
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def stack_rows(*tensors: Tensor) -> Tensor:

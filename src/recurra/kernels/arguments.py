@@ -5,11 +5,9 @@ gradients are needed. Autograd wants its tensors in one flat sequence, and `from
 """
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from recurra.kernels.traced import TracedCell
-
-T = TypeVar("T")
 
 
 class ScanOptions(NamedTuple):
@@ -27,7 +25,7 @@ class ScanOptions(NamedTuple):
     every_field: bool = False
 
 
-class ScanInputs(NamedTuple, Generic[T]):
+class ScanInputs[T](NamedTuple):
     """The tensors of one direction of one layer. P is the head's width D, unless there is a projection.
 
     Attributes:
@@ -131,7 +129,7 @@ class StackOptions(NamedTuple):
         return {name: shape for name, shape in shapes.items() if shape[0]}
 
 
-class StackInputs(NamedTuple, Generic[T]):
+class StackInputs[T](NamedTuple):
     """The tensors of a stack, laid out as torch.nn's modules take them.
 
     Attributes:

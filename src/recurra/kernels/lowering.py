@@ -120,7 +120,7 @@ RULES: dict[str, Callable[..., Any]] = {
 
 
 # Takes a value, and whether to sum it or to find its largest element, over the axes that the operator names.
-Reduce = Callable[[Value, str], Value]
+type Reduce = Callable[[Value, str], Value]
 
 
 def _variance(reduce: Reduce, count: int, x: Value, correction: float) -> tuple[Value, Value]:

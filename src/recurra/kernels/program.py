@@ -1,9 +1,8 @@
 """Straight-line programs on rows of units: what the tracer produces and what the backends compile."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
 REDUCTIONS = ("row_sum", "row_max")
 
 
@@ -22,7 +21,7 @@ class Program(NamedTuple):
     outputs: tuple[int, ...]
     width: int | None = None
 
-    def evaluate(self, inputs: Sequence[T], constant: Callable[[float], T], apply: Callable[..., T]) -> list[T]:
+    def evaluate[T](self, inputs: Sequence[T], constant: Callable[[float], T], apply: Callable[..., T]) -> list[T]:
         """Run on values of any kind; `apply(primitive, *operands)` carries out one step."""
         values = list(inputs)
         for name, *operands in self.steps:

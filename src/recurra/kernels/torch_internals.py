@@ -6,7 +6,7 @@ from operator import is_
 import torch
 from torch import Tensor
 
-Extents = Sequence[Sequence[int | None]]  # For each tensor, each axis's size or stride; None admits any.
+type Extents = Sequence[Sequence[int | None]]  # For each tensor, each axis's size or stride; None admits any.
 
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 

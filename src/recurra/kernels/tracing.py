@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ from recurra.kernels.lowering import REDUCTION_RULES, RULES, Unfusable
 from recurra.kernels.program import Program, Value, as_value, assemble
 from recurra.kernels.recording import VALUE_READERS, LightDispatchMode
 
-T = TypeVar("T")
-Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+type Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _WIDEST_REDUCTION = 4096  # A row's intermediate values wait on the stack.
 _MEASURES = (Tensor.__len__, Tensor.numel, Tensor.nelement, torch.numel, Tensor.stride, Tensor.requires_grad.__get__)  # type: ignore[attr-defined]
 _READS_BATCH = "the size of the batch"
@@ -193,7 +192,7 @@ def _with_gradients(
     return forward, assemble(len(arguments) + len(outputs), values, sample.width)
 
 
-def _on_new_thread(job: Callable[..., T], *arguments: Any) -> T:
+def _on_new_thread[T](job: Callable[..., T], *arguments: Any) -> T:
     """A new thread is free of the caller's modes: no_grad, autocast, a default device, fake tensors."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(job, *arguments).result()

@@ -26,7 +26,7 @@ PIECE_CHARACTERS = 2**16
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
 _BEFORE_LAST_GAP = re.compile(r".*\S(?= \S)|.*\S(?=\s)", re.DOTALL)
 
-Paths = PathLike | Iterable[PathLike]
+type Paths = PathLike | Iterable[PathLike]
 
 logger = logging.getLogger(__name__)
 

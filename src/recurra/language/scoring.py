@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -95,8 +96,7 @@ def log_likelihoods(
     results = [(0.0, True)] * len(rows)
     order = sorted((i for i, row in enumerate(rows) if len(row) > 1), key=lambda i: -len(rows[i]))
     with inference(model):
-        for start in range(0, len(order), batch_size):
-            batch = order[start : start + batch_size]
+        for batch in batched(order, batch_size):
             padded = pad_sequence([rows[i] for i in batch], batch_first=True)  # No step can see the padding after it.
             losses, greedy, _ = _predict(model, padded)
             for row, i in enumerate(batch):

@@ -10,8 +10,8 @@ from recurra.equations.gating import ACTIVATIONS
 from recurra.ops.checks import check_choice, check_clip, check_heads, check_sizes
 from recurra.ops.recurrences import FORGET_GATES, INPUT_GATES
 
-MakeMixer = Callable[[int], nn.Module]  # Takes the width of the residual stream.
-Mixers = MakeMixer | Mapping[int, MakeMixer] | None
+type MakeMixer = Callable[[int], nn.Module]  # Takes the width of the residual stream.
+type Mixers = MakeMixer | Mapping[int, MakeMixer] | None
 
 
 @dataclass(init=False)

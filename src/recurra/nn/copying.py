@@ -2,12 +2,10 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-T = TypeVar("T")
 
 
 class _DetachingCopies(TorchFunctionMode):
@@ -17,7 +15,7 @@ class _DetachingCopies(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def deep_copy(value: T, shared: Iterable[Any] = ()) -> T:
+def deep_copy[T](value: T, shared: Iterable[Any] = ()) -> T:
     """`copy.deepcopy`, in which the `shared` objects are not copied.
 
     PyTorch refuses to copy a tensor that was computed with gradients, such as a pruned weight or a state that a model

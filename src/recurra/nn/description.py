@@ -40,8 +40,8 @@ _NOT_NUMBERS = {"backbone": dict, "cell": dict, "mixers": dict, "slstm_at": list
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks", "_state_dict_hooks")
 
-Shapes = Mapping[str, Sequence[int]]
-Cells = type[Cell] | Iterable[type[Cell]] | None  # The user's own cells that a saved model runs.
+type Shapes = Mapping[str, Sequence[int]]
+type Cells = type[Cell] | Iterable[type[Cell]] | None  # The user's own cells that a saved model runs.
 
 
 def describe(module: nn.Module) -> tuple[str, dict[str, Any]]:

@@ -13,7 +13,7 @@ from recurra.ops.stack import RunScan, scans, stack
 
 TIME_FIRST = "_recurra_time_first"  # Set on such outputs, so that `pool` does not take their time for the batch.
 # Takes a layer, a padded input, a state, and checked lengths and resets. Returns the outputs and the state's fields.
-Run = Callable[[Any, Tensor, Any, Tensor | None, Tensor | None], Sequence[Tensor]]
+type Run = Callable[[Any, Tensor, Any, Tensor | None, Tensor | None], Sequence[Tensor]]
 
 
 def call_layer(

@@ -29,7 +29,7 @@ _RECURRENT = (DropIn, RowWeights, Stack, Block, xLSTM, LanguageModel)
 _TRIAL_ROWS, _TRIAL_STEPS = 2, 3
 
 # Takes a recurrent part, its `forward` with all but the state filled in, its input, and the state that it was given.
-Tap = Callable[[nn.Module, Callable[..., Any], Tensor, Any], Any]
+type Tap = Callable[[nn.Module, Callable[..., Any], Tensor, Any], Any]
 
 
 def recurrent_parts(module: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from recurra.kernels.recording import recording
 from recurra.kernels.reference.sequences import is_exporting
 from recurra.ops.backends import requested_backend
 
-Tensors = Sequence[Any]  # Tensors, with None for those that are absent.
+type Tensors = Sequence[Any]  # Tensors, with None for those that are absent.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 

@@ -26,8 +26,8 @@ from recurra.ops.operation import Composite
 from recurra.ops.recurrences import scan
 
 # Takes a direction's number, its input (B, T, I) and its state's fields. Returns its outputs and final fields.
-Direction = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
-RunScan = Callable[[ScanOptions, ScanInputs[Tensor]], Sequence[Tensor]]
+type Direction = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+type RunScan = Callable[[ScanOptions, ScanInputs[Tensor]], Sequence[Tensor]]
 
 _TORCH_OPERATORS: dict[type, Any] = {
     cells.LSTM: torch.lstm,

@@ -1,7 +1,7 @@
 """Frames of series: `unique_id`, `ds`, and columns that each have a role."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypedDict, TypeVar, cast
+from typing import TypedDict, cast
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,6 @@ from recurra.tables.dates import parse_times
 MAX_VALUES = 20_000_000
 # Stands for a dash or an empty cell of a pivot table, until it is known whether that is a zero or a gap.
 LEFT_OUT = -np.inf
-
-Item = TypeVar("Item")
 
 
 class Roles(TypedDict):
@@ -73,7 +71,7 @@ def numbers_of(column: pd.Series) -> np.ndarray:
     return values
 
 
-def as_list(items: Sequence[Item]) -> list[Item]:
+def as_list[Item](items: Sequence[Item]) -> list[Item]:
     """One name or number may stand for a list of one."""
     return [cast(Item, items)] if np.isscalar(items) else list(items)
 

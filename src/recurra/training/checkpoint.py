@@ -16,7 +16,7 @@ from recurra.training.hardware import rank, total, world_size
 
 KIND = "TrainingCheckpoint"
 FREE_ON_RESUME = ("device", "recompute")  # Every other setting shapes the result.
-Groups = dict[str, dict[str, Tensor]]
+type Groups = dict[str, dict[str, Tensor]]
 
 
 @runtime_checkable

@@ -73,6 +73,7 @@ def wait_patiently() -> None:
     """Wait for the other processes for up to a day, where `total` gives up after minutes."""
     if world_size() > 1:
         group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        assert isinstance(group, dist.ProcessGroup)  # Every process is a member.
         dist.barrier(group)
         dist.destroy_process_group(group)
 

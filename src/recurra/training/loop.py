@@ -23,8 +23,8 @@ from recurra.training.terminal import CLOSED_PIPE, deferred_signals
 RECORDS = 200  # Lines in the metrics log, besides those of validations.
 SMOOTHING = 0.05
 
-Loss = Callable[[Any, Any], Tensor]
-Validate = Callable[[Any], float | Tensor]
+type Loss = Callable[[Any, Any], Tensor]
+type Validate = Callable[[Any], float | Tensor]
 
 
 class Diverged(InputError):

@@ -16,7 +16,7 @@ from recurra.kernels.cpu.runtime.views import Buffer, Dynamic, Extent, Sizes, Vi
 from recurra.kernels.torch_internals import empty_strided, tensor_guard
 
 _FLOAT = torch.float32
-Shape = tuple[Extent, ...]
+type Shape = tuple[Extent, ...]
 
 
 def _kernel_dtype(tensor: Tensor, narrow: bool) -> torch.dtype:

@@ -25,7 +25,7 @@ from recurra.kernels.cpu.simd.tiles import Grid
 from recurra.kernels.program import REDUCTIONS, Program
 
 # What a matrix is for, and how many operands it holds. A "sum" holds partial sums, to which all rows are added.
-Role = tuple[Literal["in", "out", "sum"], int]
+type Role = tuple[Literal["in", "out", "sum"], int]
 _COMBINE: dict[str, tuple[Callable[[Lanes, Lanes], Lanes], float]] = {
     "row_sum": (Lanes.__add__, 0.0),
     "row_max": (maximum, -math.inf),

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Takes the state's fields, one step of each sequence, and the constants. Returns the output and the new fields.
-Step = Callable[..., Sequence[Tensor]]
+type Step = Callable[..., Sequence[Tensor]]
 
 
 def real_steps(x: Tensor, lengths: Tensor) -> Tensor:
@@ -48,8 +48,11 @@ def reverse_resets(resets: Tensor | None, lengths: Tensor | None) -> Tensor | No
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which PyTorch 2.11 takes to be true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
+# Dynamo must call this and not trace it: in PyTorch 2.11 it takes the answer to be yes under `torch.compile` too.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def keeps_loop(steps: int) -> bool:

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from recurra.nn.copying import deep_copy
 from recurra.nn.stack import Stack
 from recurra.nn.xlstm import xLSTM
 
-Module = TypeVar("Module", bound=nn.Module)
 _OURS: tuple[Any, ...] = (RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell)
 _COMPUTATION = ("forward", "permute_hidden")
 _RECURRENT_NAME = re.compile(r"(RNN|GRU|LSTM)(Cell)?")
@@ -29,7 +28,7 @@ class _LeftAlone(Exception):
     """A recurrent module keeps its class; the message says why."""
 
 
-def from_torch(module: Module, inplace: bool = False) -> Module:
+def from_torch[Module: nn.Module](module: Module, inplace: bool = False) -> Module:
     """Return a copy of `module` in which every RNN, GRU and LSTM, layer or cell, runs on recurra's kernels.
 
     Everything else about those stays: weights and their ties, hooks, parametrisations, and a subclass's own methods.
@@ -41,12 +40,12 @@ def from_torch(module: Module, inplace: bool = False) -> Module:
     return _convert(module if inplace else deep_copy(module), _our_class)
 
 
-def to_torch(module: Module, inplace: bool = False) -> Module:
+def to_torch[Module: nn.Module](module: Module, inplace: bool = False) -> Module:
     """The way back from `from_torch`. Layers that torch.nn lacks are left as they are, with a warning."""
     return _convert(module if inplace else deep_copy(module), _torch_class)
 
 
-def _convert(module: Module, new_class: Callable[[Any, type], type]) -> Module:
+def _convert[Module: nn.Module](module: Module, new_class: Callable[[Any, type], type]) -> Module:
     for name, part in module.named_modules():
         base = parametrize.type_before_parametrizations(part)
         try:

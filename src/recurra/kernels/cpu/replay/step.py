@@ -17,7 +17,7 @@ from recurra.kernels.torch_internals import empty_strided, tensor_guard
 
 _PYTHON_WORK = 100_000  # The weights that a step could read while Python makes one of a module's kernel calls.
 _MOST_STEPS_PER_CALL = 8
-Advance = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
+type Advance = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
 
 def _buffers(calls: Sequence[Call]) -> dict[Buffer, None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-Sizes = tuple[int, int, int, int]  # 1, B, T and B·T.
+type Sizes = tuple[int, int, int, int]  # 1, B, T and B·T.
 
 
 def sizes_of(batch: int, steps: int) -> Sizes:
