@@ -31,3 +31,11 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def like_windows(tmp_path, monkeypatch):
+    """What Windows would have refused to do in `tmp_path`."""
+    from tests.windows import enforce_file_rules  # It needs more than a GPU host may have installed.
+
+    return enforce_file_rules(tmp_path, monkeypatch)

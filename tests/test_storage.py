@@ -4,9 +4,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -146,35 +144,6 @@ def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
     save_version(tmp_path, 1)
     (tmp_path / ".recurra-lock").touch()
     assert whole_version(tmp_path) == 1
-
-
-@pytest.fixture
-def like_windows(tmp_path, monkeypatch):
-    """No folder can be opened, and nothing that is open can be moved, replaced or deleted."""
-    if not Path("/proc/self/fd").exists():
-        pytest.skip("needs Linux's list of open files")
-    refusals = []
-
-    def open_files():
-        for link in Path("/proc/self/fd").iterdir():
-            with suppress(OSError):
-                yield link.readlink()
-
-    def guarded(operation):
-        def run(*paths, **options):
-            for path in map(Path, paths):
-                if path.is_relative_to(tmp_path) and any(file.is_relative_to(path) for file in open_files()):
-                    refusals.append(path)
-                    raise PermissionError(errno.EACCES, "Access is denied")
-            return operation(*paths, **options)
-
-        return run
-
-    for name in ("rename", "replace", "unlink"):
-        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
-    monkeypatch.setattr(storage, "os", SimpleNamespace(**vars(os) | {"open": None}))
-    monkeypatch.setattr(storage, "_POSIX", False)
-    return refusals
 
 
 def test_nothing_is_open_when_it_is_replaced_where_that_is_forbidden(tmp_path, like_windows):

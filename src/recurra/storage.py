@@ -334,15 +334,14 @@ def _locked(folder: Path) -> Iterator[None]:
         with suppress(OSError, NotImplementedError):
             if os.access(path if path.exists() else folder, os.W_OK):
                 stack.enter_context(FileLock(path))
-                if _POSIX:  # Elsewhere filelock deletes the file, once it has closed it.
-                    stack.callback(_delete_lock, path)
+                stack.callback(delete_held_lock, path)
         yield
 
 
-def _delete_lock(path: Path) -> None:
+def delete_held_lock(path: Path) -> None:
     """Delete a lock's file while holding it. Whoever waits on that file sees that it is gone, and makes another."""
     with suppress(OSError):
-        if not path.stat().st_size:
+        if _POSIX and not path.stat().st_size:  # Elsewhere filelock deletes the file, once it has closed it.
             path.unlink()
 
 

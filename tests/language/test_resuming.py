@@ -1,8 +1,7 @@
 import gc
-import os
 import shutil
 import signal
-import weakref
+import tempfile
 
 import pytest
 import torch
@@ -28,7 +27,7 @@ def out(tmp_path):
 def train_until(monkeypatch):
     """Trains, calls `event` during the third step, and expects the run to end with `error`."""
 
-    def train_until(*arguments, event=lambda: os.kill(os.getpid(), signal.SIGTERM), error=Interrupted, **options):
+    def train_until(*arguments, event=lambda: signal.raise_signal(signal.SIGTERM), error=Interrupted, **options):
         loss = Batches.loss
 
         def eventful(self, model, batch):
@@ -201,19 +200,30 @@ def test_a_tokenizer_of_ones_own_is_kept_and_never_saved_as_another(book, out):
     assert not out.exists()
 
 
-def test_the_corpus_is_unmapped_without_a_garbage_collection(book, monkeypatch):
-    mapped, open_corpus = [], trainer.open_corpus
-
-    def watched(*arguments):
-        corpus = open_corpus(*arguments)
-        mapped.extend(weakref.ref(part.ids) for part in corpus)
-        return corpus
-
-    monkeypatch.setattr(trainer, "open_corpus", watched)
+@pytest.fixture
+def no_garbage_collection():
     gc.disable()
-    try:
-        train(book, **NEW)
-        assert mapped
-        assert all(part() is None for part in mapped)
-    finally:
-        gc.enable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_garbage_collection")
+@pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_run_closes_its_files_before_it_deletes_them(
+    book, out, tmp_path, monkeypatch, train_until, like_windows, kept, interrupted
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    options = NEW | ({"out": out, "resume": True} if kept else {})
+    if interrupted:
+        train_until(book, event=lambda: signal.raise_signal(signal.SIGINT), error=KeyboardInterrupt, **options)
+    train(book, **options)
+    assert like_windows == []
+    assert [path for path in tmp_path.rglob("*") if path.is_dir()] == [out] * kept
+
+
+@pytest.mark.usefixtures("no_garbage_collection")
+def test_so_does_one_that_diverges(book, out, like_windows):
+    with pytest.raises(Diverged):
+        train(book, out=out, **NEW, learning_rate=1e6)
+    assert like_windows == []

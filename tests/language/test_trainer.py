@@ -1,5 +1,4 @@
 import math
-import os
 import signal
 from itertools import pairwise
 
@@ -84,7 +83,7 @@ def test_an_interrupted_run_can_be_used_and_only_resumes_unchanged(book, tmp_pat
 
     def interrupting(self, model, batch):
         if self.served == 6:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         return loss(self, model, batch)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):

@@ -196,7 +196,7 @@ class RandomRows:
         while True:
             self.served += 1
             if self.served == self.interrupt_at:
-                os.kill(os.getpid(), self.number)
+                signal.raise_signal(self.number)
             rows = (torch.randint(32, (8,)) + self.served) % 32
             yield X[rows], Y[rows]
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+import traceback
 import zlib
 from contextlib import ExitStack
 from dataclasses import replace
@@ -121,7 +122,12 @@ def train(
         model = _initial_model(model, final_tokenizer, plan.options)
         note_trained(model, {doc.fingerprint: doc.boundary(plan.source["held_out"]) for doc in documents})
         note_run(model, space.folder, plan)
-        _fit(model, space, plan, None if out is None else _checkpoints(model, space, plan), progress)
+        try:
+            _fit(model, space, plan, None if out is None else _checkpoints(model, space, plan), progress)
+        except (InputError, KeyboardInterrupt) as stop:
+            # Its frames would keep the corpus mapped, and Windows cannot delete a mapped file.
+            traceback.clear_frames(stop.__traceback__)
+            raise
         if out is not None:
             _say(progress, f"Saved in {space.folder}.")
         return model

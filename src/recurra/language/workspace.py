@@ -168,4 +168,4 @@ class Workspace:
                 self.metrics.unlink(missing_ok=True)
             Checkpoints(self.scratch).clear()
             remove_own(self.scratch, [*CORPUS_FILES, self._plan.name, "lock"])
-        self._lock.unlink(missing_ok=True)  # While it is held, so that it cannot be the next run's.
+        storage.delete_held_lock(self._lock)  # While it is held, so that it cannot be the next run's.
