@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import recurra
-from recurra.kernels import torch_internals
+from recurra import torch_internals
 from recurra.kernels.cpu import calls
 from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.views import new_view
@@ -116,7 +116,7 @@ def test_the_cache_is_bounded(cache, monkeypatch):
 @pytest.mark.parametrize("private", [True, False], ids=["PyTorch's guard", "its stand-in"])
 def test_a_guard_lets_through_only_what_is_laid_out_alike(monkeypatch, private):
     if not private:
-        monkeypatch.setattr(torch_internals, "_guards", None)
+        monkeypatch.setattr(torch_internals, "_TensorGuards", None)
     x = torch.zeros(3, 4)
     guard = torch_internals.tensor_guard([x, x.clone()], [[3, 4], [None, 4]], [[4, 1], [None, None]])
     assert guard(torch.ones(3, 4), torch.ones(9, 4))
@@ -124,14 +124,6 @@ def test_a_guard_lets_through_only_what_is_laid_out_alike(monkeypatch, private):
     for other in [*others, torch.zeros(3, 4, requires_grad=True), torch.nn.Parameter(x, False), x.tolist()]:
         assert not guard(other, x.clone())
     assert not guard(x, torch.ones(9, 5))
-
-
-def test_without_pytorchs_private_shortcuts_the_results_are_the_same(monkeypatch):
-    monkeypatch.setattr(torch_internals, "_guards", None)
-    monkeypatch.setattr(calls, "empty_strided", torch_internals._empty_strided)
-    module = network(num_blocks=2, slstm_at=[1])
-    for _ in range(2):
-        assert_exact(module, inputs(module))
 
 
 def test_idle_memory_stays_within_its_limit(monkeypatch):

@@ -1,13 +1,11 @@
 """What needs a process of its own: other vector widths, the kernel cache, and packages that fail to import."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from recurra.kernels.cpu.simd.host import LANES
+from tests.processes import output_of, start
 
 # A norm has the smallest of the kernels.
 SMALL_JOB = """
@@ -30,18 +28,6 @@ with recurra.use_backend("cpu"):
         assert_exact_inference(module, x[:1, :2])
 print(LANES)
 """
-
-
-def start(code, **environment):
-    command = [sys.executable, "-c", code]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | environment, **pipes)
-
-
-def output_of(process):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return output.strip()
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
@@ -86,8 +72,9 @@ def test_no_writable_cache_and_no_compiler(tmp_path):
         ('sys.modules["numba"] = sys.modules["triton"] = None', "numba"),
         ('import numba; numba.__version__ = "0.66.0"', "install numba 0.67"),
         ("import numba; numba.cfunc = None", "could not compile"),
+        ("import numba; del numba.core.codegen.JITCodeLibrary", "JITCodeLibrary"),
     ],
-    ids=["missing", "too old", "cannot compile"],
+    ids=["missing", "too old", "cannot compile", "lacks a private name"],
 )
 def test_without_a_sound_numba_there_is_one_warning_and_plain_pytorch(sabotage, cause):
     code = f"""
@@ -110,6 +97,33 @@ print(*(warning.message for warning in caught), sep="\\n")
 """
     (warning,) = output_of(start(code)).splitlines()
     assert cause in warning and "plain PyTorch runs instead" in warning
+
+
+def test_info_says_which_kernels_run_without_numba():
+    code = 'import sys; sys.modules["numba"] = None; sys.argv[1:] = ["info"]; from recurra.cli import main; main()'
+    lines = output_of(start(code, CUDA_VISIBLE_DEVICES="")).splitlines()
+    assert ["kernels", "reference"] in map(str.split, lines)
+
+
+def test_without_what_windows_lacks_the_kernels_and_training_run():
+    code = """
+import ctypes, os, signal, types
+from concurrent.futures import ThreadPoolExecutor
+import filelock, numba, torch
+del os.register_at_fork, signal.SIGHUP, signal.SIGPIPE
+import recurra
+from recurra.kernels.cpu.runtime import launch, team
+from tests.contract.precision import assert_exact
+
+ctypes.CDLL = lambda path: object()  # A DLL does not show the symbols of those that it is linked with.
+team.os, launch.openmp = types.SimpleNamespace(name="nt"), launch._find_openmp()
+torch.set_num_threads(2)
+layer, x = recurra.GRU(64, 64, batch_first=True), torch.randn(12, 20, 64)
+ThreadPoolExecutor().submit(assert_exact, layer, x).result()  # A new thread sets up its own barrier.
+settings = recurra.training.Settings(steps=2, device="cpu")
+print(recurra.training.fit(layer, [x], lambda model, x: model(x)[0].mean(), settings).step, bool(launch._pool._threads))
+"""
+    assert output_of(start(code)) == "2 True"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

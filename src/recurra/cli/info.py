@@ -23,23 +23,27 @@ def info(
 def _installation() -> dict[str, object]:
     import torch
 
-    from recurra.kernels.cpu.runtime.cache import cache_folder
-    from recurra.kernels.cpu.simd.host import CPU, LANES
     from recurra.ops.backends import backend_for
     from recurra.training import pick_device
 
     device = pick_device()
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return {
+    facts: dict[str, object] = {
         "recurra": __version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        **{package: _version(package) for package in ("torch", "numba", *OPTIONAL)},
-        "cpu": f"{CPU}, {LANES} floats a vector, {torch.get_num_threads()} threads",
+        "torch": torch.__version__,  # This names the build too, which the package's metadata does not.
+        **{package: _version(package) for package in ("numba", *OPTIONAL)},
         "gpu": ", ".join(gpus) or "none",
         "default device": device,
         "kernels": backend_for(torch.empty(0, device=device)),
-        "kernel cache": cache_folder(),
     }
+    if backend_for(torch.empty(0, device="cpu")) == "cpu":
+        from recurra.kernels.cpu.runtime.cache import cache_folder
+        from recurra.kernels.cpu.simd.host import CPU, LANES
+
+        facts["cpu"] = f"{CPU}, {LANES} floats a vector, {torch.get_num_threads()} threads"
+        facts["kernel cache"] = cache_folder()
+    return facts
 
 
 def _model(source: str) -> dict[str, object]:

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+
+from recurra.torch_internals import register_named_tuple
 
 
 @cache
@@ -28,8 +29,8 @@ def __getattr__(name: str) -> type:
 def register_states(*kinds: type) -> None:
     """Let a default `torch.load` open these named tuples, and `torch.export.save` write programs that return them."""
     torch.serialization.add_safe_globals(list(kinds))
-    for kind in set(kinds) - _pytree.SUPPORTED_NODES.keys():
-        _pytree._register_namedtuple(kind, serialized_type_name=f"{kind.__module__}.{kind.__qualname__}")
+    for kind in kinds:
+        register_named_tuple(kind)
 
 
 class Cell:

@@ -4,7 +4,8 @@ import threading
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from recurra.torch_internals import TorchDispatchMode
 
 # These show Python what a tensor holds, and call no operator that a dispatch mode would see.
 VALUE_READERS = (

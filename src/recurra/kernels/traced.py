@@ -16,6 +16,7 @@ from recurra.kernels.lowering import Unfusable
 from recurra.kernels.outside import OutsideValues, refusing_random_numbers
 from recurra.kernels.program import Program
 from recurra.kernels.tracing import trace
+from recurra.torch_internals import LACKED_BY_KERNELS
 
 # A compiled graph can hold a string but not an object, so it refers to these by key.
 REGISTRY: dict[str, "Traced"] = {}
@@ -29,7 +30,7 @@ class Traced:
     forward: Program
     backward: Program
     unit_params: int
-    fusable = True
+    fusable = not LACKED_BY_KERNELS
 
     def _register(self, *details: Any) -> None:
         self.key = hashlib.sha256(repr((self.forward, self.backward, self.unit_params, details)).encode()).hexdigest()
@@ -73,7 +74,10 @@ class TracedCell(Traced):
         self.initial = tuple(map(float, cell.state.values()))
         self.summed = self.reads_output = False
         self.built_in = _is_built_in(cell)
-        self._earlier_keys, self.outside = earlier_keys, None if self.built_in else OutsideValues(cell, "update")
+        self._earlier_keys = earlier_keys
+        self.outside = OutsideValues(cell, "update") if self.fusable and not self.built_in else None
+        if not self.fusable:
+            return
         try:
             with refusing_random_numbers():
                 self._trace()
@@ -136,8 +140,9 @@ class TracedMap(Traced):
 
     def __init__(self, function: Callable[..., Tensor], inputs: int, unit_params: int, constants: tuple) -> None:
         self.function, self.inputs, self.unit_params, self.constants = function, inputs, unit_params, constants
-        self.forward, self.backward = trace(lambda values: [function(*values, *constants)], inputs + unit_params)
-        self._register()
+        if self.fusable:
+            self.forward, self.backward = trace(lambda values: [function(*values, *constants)], inputs + unit_params)
+            self._register()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trace_map, (self.function, self.inputs, self.unit_params, self.constants)

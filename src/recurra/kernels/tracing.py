@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from recurra.kernels.lowering import REDUCTION_RULES, RULES, Unfusable
 from recurra.kernels.program import Program, Value, as_value, assemble
 from recurra.kernels.recording import VALUE_READERS, LightDispatchMode
+from recurra.torch_internals import decomposition_table, gradients_of, schema_of, tree_map_only
 
 type Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _WIDEST_REDUCTION = 4096  # A row's intermediate values wait on the stack.
@@ -128,7 +127,7 @@ class _Tracer(LightDispatchMode):
             name = name.replace("bitwise", "logical")
         values = NotImplemented
         if name in REDUCTION_RULES and "out" not in kwargs:
-            names = (argument.name for argument in func._schema.arguments)
+            names = (argument.name for argument in schema_of(func).arguments)
             values = self._reduction(name, args[0], {**dict(zip(names, args, strict=False)), **kwargs})
         elif name in RULES and "out" not in kwargs:
             values = RULES[name](*map(self.value, args), **{key: self.value(item) for key, item in kwargs.items()})
@@ -178,16 +177,7 @@ def _with_gradients(
         tracer.bind(gradient, Value("input", len(arguments) + index))
     live = [index for index, output in enumerate(outputs) if output.requires_grad]
     with tracer:
-        # The engine itself: `torch.autograd.grad` imports SymPy to compare the shapes.
-        gradients = torch.autograd.Variable._execution_engine.run_backward(
-            tuple(outputs[index] for index in live),
-            tuple(incoming[index] for index in live),
-            False,
-            False,
-            tuple(sources),
-            allow_unreachable=True,
-            accumulate_grad=False,
-        )
+        gradients = gradients_of([outputs[index] for index in live], sources, [incoming[index] for index in live])
     values = [as_value(0) if gradient is None else tracer.value(gradient) for gradient in gradients]
     return forward, assemble(len(arguments) + len(outputs), values, sample.width)
 

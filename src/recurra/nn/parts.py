@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from recurra.kernels.reference.sequences import state_dtype
 from recurra.nn.masks import draws_quickly, dropout_mask
 from recurra.ops import layers as ops
 from recurra.ops.checks import check_sizes
+from recurra.torch_internals import has_hooks
 
 
 class Linear(nn.Linear):
@@ -162,15 +162,7 @@ _LINEAR_FORWARDS = (Linear.forward, BlockLinear.forward)
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling a module runs more than its class's `forward`: a hook, or a `forward` of its own."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return has_hooks(module) or "forward" in module.__dict__
 
 
 def is_plain(module: nn.Module) -> bool:

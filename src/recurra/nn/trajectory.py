@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from recurra.equations.cells import LSTMState
 from recurra.kernels.arguments import Axes, ScanInputs, ScanOptions, state_widths
@@ -18,6 +17,7 @@ from recurra.nn.stack import call_layer
 from recurra.nn.state import map_rows
 from recurra.ops.checks import Lengths, check_lengths, check_resets, describe
 from recurra.ops.recurrences import scan
+from recurra.torch_internals import tree_map
 
 
 def states_over_time(

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from recurra import storage
 from recurra.errors import InputError
+from recurra.torch_internals import tree_map_only
 from recurra.training import hardware
 from recurra.training.checkpoint import Checkpoints, Stateful
 from recurra.training.progress import Reporter

@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 
 from recurra.errors import InputError
 from recurra.ops.layers import block_linear
+from recurra.torch_internals import foreach_add_, foreach_lerp_, foreach_mul_, foreach_norm
 from recurra.training.checkpoint import Groups
 from recurra.training.hardware import local, rank, total, whole, world_size
 from recurra.training.settings import Settings
@@ -63,7 +64,7 @@ def gradient_norm(grads: Iterable[Tensor]) -> float:
     for grad in grads:
         values = grad.values() if grad.is_sparse else grad
         pieces += values.flatten().split(NORM_PIECE) if values.is_cpu and values.numel() > NORM_PIECE else [values]
-    return math.hypot(*torch.stack(torch._foreach_norm(pieces)).tolist())
+    return math.hypot(*torch.stack(foreach_norm(pieces)).tolist())
 
 
 class Optimizer(ABC):
@@ -85,7 +86,7 @@ class Optimizer(ABC):
             norm = math.sqrt(total([norm * norm])[0])
         if math.isfinite(norm):
             if norm > self.settings.clip:
-                torch._foreach_mul_(list(grads.values()), self.settings.clip / norm)
+                foreach_mul_(list(grads.values()), self.settings.clip / norm)
             self._apply(grads, rate)
         return norm
 
@@ -165,8 +166,8 @@ class BuiltInOptimizer(Optimizer):
         """Update matrices of one shape together."""
         values, momenta = ([tensors[name] for name in grads] for tensors in (self.values, self.momenta))
         directions = list(grads.values())
-        torch._foreach_lerp_(momenta, directions, 1 - MUON_MOMENTUM)
-        torch._foreach_lerp_(directions, momenta, MUON_MOMENTUM)  # Nesterov's look-ahead.
+        foreach_lerp_(momenta, directions, 1 - MUON_MOMENTUM)
+        foreach_lerp_(directions, momenta, MUON_MOMENTUM)  # Nesterov's look-ahead.
         like = self.parameters[next(iter(grads))]
         shape = _matrix_shape(like)
 
@@ -178,8 +179,8 @@ class BuiltInOptimizer(Optimizer):
             updates = [balanced(whole(d, like))[start : start + len(d)].clone() for d in directions]
         else:
             updates = list(balanced(torch.stack(directions)))
-        torch._foreach_mul_(values, [1 - rate * self.settings.weight_decay * (name in self.decayed) for name in grads])
-        torch._foreach_add_(values, updates, alpha=-rate * ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
+        foreach_mul_(values, [1 - rate * self.settings.weight_decay * (name in self.decayed) for name in grads])
+        foreach_add_(values, updates, alpha=-rate * ADAMW_UPDATE_RMS * math.sqrt(max(shape)))
 
 
 class TorchOptimizer(Optimizer):

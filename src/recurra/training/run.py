@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra.errors import InputError
+from recurra.torch_internals import foreach_lerp_
 from recurra.training.checkpoint import Checkpoints, Groups, Stateful, check_unchanged
 from recurra.training.hardware import Replica, rank
 from recurra.training.optimizer import BuiltInOptimizer, Optimizer, TorchOptimizer
@@ -55,7 +56,7 @@ class Run:
         """Move the average towards the weights, after a step that took the share `progress` of the budget."""
         if self.average:
             weight = max(1 - math.exp(-progress / self.settings.average), 1 / self.history.step)
-            torch._foreach_lerp_(list(self.average.values()), list(self.optimizer.values.values()), weight)
+            foreach_lerp_(list(self.average.values()), list(self.optimizer.values.values()), weight)
 
     @contextmanager
     def evaluating(self) -> Iterator[nn.Module]:

@@ -12,6 +12,10 @@ from recurra.kernels.cpu import (
     scan,
     stack,
 )
+from recurra.torch_internals import LACKED_BY_KERNELS
+
+if LACKED_BY_KERNELS:
+    raise ImportError(f"this release of PyTorch lacks {LACKED_BY_KERNELS}")
 
 __all__ = [
     "block_linear",

@@ -13,7 +13,7 @@ from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.launch import Launcher
 from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, Place, make_plan
 from recurra.kernels.cpu.runtime.views import Buffer, Dynamic, Extent, Sizes, View, at, at_most, new_view, sizes_of
-from recurra.kernels.torch_internals import empty_strided, tensor_guard
+from recurra.torch_internals import empty_strided, tensor_guard
 
 _FLOAT = torch.float32
 type Shape = tuple[Extent, ...]

@@ -12,9 +12,9 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from recurra.kernels.cpu.numba_internals import cgutils
 from recurra.kernels.cpu.runtime.frames import ArrayKind
 from recurra.kernels.cpu.runtime.kernel import Kernel, emit_solo_call
 from recurra.kernels.cpu.runtime.team import Team, partial_sum, share

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from recurra.torch_internals import constant_to_dynamo, is_jit_tracing, scan_operators, tree_leaves, tree_map_only
 
 # Takes the state's fields, one step of each sequence, and the constants. Returns the output and the new fields.
 type Step = Callable[..., Sequence[Tensor]]
@@ -47,12 +48,10 @@ def reverse_resets(resets: Tensor | None, lengths: Tensor | None) -> Tensor | No
     return real_resets(torch.cat([torch.zeros_like(resets[:, :1]), reverse(resets, lengths)[:, :-1]], 1), lengths)
 
 
+@constant_to_dynamo
 def is_exporting() -> bool:
+    """Dynamo must call this and not trace it: in PyTorch 2.11 it would answer yes under `torch.compile` too."""
     return torch.compiler.is_exporting()
-
-
-# Dynamo must call this and not trace it: in PyTorch 2.11 it takes the answer to be yes under `torch.compile` too.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def keeps_loop(steps: int) -> bool:
@@ -66,7 +65,7 @@ def keeps_loop(steps: int) -> bool:
 
 def pin_length(x: Tensor) -> Tensor:
     """`x`. If a traced graph is unrolled over its length, this step fails at any other."""
-    if not (torch.jit.is_tracing() or is_exporting()) or keeps_loop(x.shape[1]):
+    if not (is_jit_tracing() or is_exporting()) or keeps_loop(x.shape[1]):
         return x
     return torch.cat([x, x.new_zeros(1, int(x.shape[1]), *x.shape[2:])])[:-1]
 
@@ -103,8 +102,7 @@ def _as_one_operator(
     step: Step, state: Sequence[Tensor], sequences: Sequence[Tensor | None], constants: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
     """PyTorch's scan operator. It takes no None, and no tensors that share memory or change their strides."""
-    from torch._higher_order_ops.scan import scan, scan_op
-
+    scan, scan_op = scan_operators()
     count, absent = len(state), [x is None for x in (*sequences, *constants)]
 
     def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -7,6 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from recurra.equations import mlstm
+from recurra.kernels.cpu.numba_internals import array_value
 from recurra.kernels.cpu.planner import Planner
 from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd import elementary
@@ -49,12 +50,9 @@ def corner(_: Any, matrix: Any, rows: Any, columns: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         whole = context.make_array(matrix)(context, builder, values[0])
-        part = context.make_array(kind)(context, builder)
         for size in values[1:]:  # The compiler knows this of a slice, and uses it.
             builder.assume(builder.icmp_signed(">=", size, size.type(0)))
-        layout = {"shape": values[1:], "strides": whole.strides, "itemsize": whole.itemsize}
-        context.populate_array(part, data=whole.data, meminfo=None, **layout)
-        return part._getvalue()
+        return array_value(context, builder, kind, whole.data, values[1:], whole.strides, whole.itemsize)
 
     return kind(matrix, types.intp, types.intp), build
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recurra.kernels import cpu
 from recurra.kernels.cpu.calls import own_buffers
@@ -17,6 +16,7 @@ from recurra.kernels.cpu.replay import operators
 from recurra.kernels.cpu.runtime.views import Buffer, View
 from recurra.kernels.lowering import Unfusable
 from recurra.kernels.recording import VALUE_READERS, LightDispatchMode
+from recurra.torch_internals import schema_of, tree_leaves, tree_map_only
 
 _HELD_AS_FLOAT = (torch.float32, torch.bfloat16, torch.bool)
 _READ_AS_THEY_ARE = (*_HELD_AS_FLOAT, torch.int64)
@@ -120,7 +120,7 @@ class Recorder(LightDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        inputs, mutates = _tensors((args, kwargs)), func._schema.is_mutable
+        inputs, mutates = _tensors((args, kwargs)), schema_of(func).is_mutable
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Unrecordable("random numbers")
         if mutates and ("out" in kwargs or torch.Tag.inplace_view in func.tags or not self._is_computed(args[0])):

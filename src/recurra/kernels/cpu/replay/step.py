@@ -13,7 +13,7 @@ from recurra.kernels.cpu.runtime.launch import Launcher
 from recurra.kernels.cpu.runtime.plan import FIRST_TENSOR, Call, Place, make_plan
 from recurra.kernels.cpu.runtime.views import Buffer, View
 from recurra.kernels.recording import recording
-from recurra.kernels.torch_internals import empty_strided, tensor_guard
+from recurra.torch_internals import empty_strided, tensor_guard
 
 _PYTHON_WORK = 100_000  # The weights that a step could read while Python makes one of a module's kernel calls.
 _MOST_STEPS_PER_CALL = 8

@@ -12,10 +12,9 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
+from recurra.kernels.cpu.numba_internals import array_value, cgutils
 from recurra.kernels.cpu.runtime.views import View
 from recurra.kernels.cpu.simd.lanes import I64
 from recurra.kernels.cpu.simd.tiles import Grid
@@ -115,12 +114,11 @@ def _read(context: Any, builder: Any, words: Iterator[Any], kind: Kind) -> Any:
         return context.cast(builder, next(words), types.int64, _numba_type(kind))
     if not isinstance(kind, ArrayKind):
         return context.make_tuple(builder, _numba_type(kind), [next(words) for _ in kind._fields])
-    view, size = context.make_array(_numba_type(kind))(context, builder), I64(kind.dtype.itemsize)
-    data = builder.inttoptr(next(words), view.data.type)
+    array, size = _numba_type(kind), I64(kind.dtype.itemsize)
+    data = builder.inttoptr(next(words), context.get_data_type(array.dtype).as_pointer())
     shape = [builder.and_(next(words), I64(2**62 - 1)) for _ in range(kind.rank)]  # Tells LLVM it is not negative.
     strides = [builder.mul(next(words), size) for _ in range(kind.rank)]
-    populate_array(view, data, shape, [*strides[:-1], size if kind.adjacent else strides[-1]], size, None)
-    return view._getvalue()
+    return array_value(context, builder, array, data, shape, [*strides[:-1], size] if kind.adjacent else strides, size)
 
 
 def _words(builder: Any, frame: Any) -> Iterator[Any]:

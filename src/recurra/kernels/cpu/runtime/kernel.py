@@ -8,9 +8,9 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from recurra.kernels.cpu.numba_internals import cgutils
 from recurra.kernels.cpu.runtime import frames
 from recurra.kernels.cpu.runtime.cache import compile_function
 from recurra.kernels.cpu.runtime.frames import WORDS, Kind

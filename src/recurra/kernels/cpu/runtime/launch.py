@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 from recurra import forks
+from recurra.kernels.cpu.numba_internals import cgutils
 from recurra.kernels.cpu.runtime import memory
 from recurra.kernels.cpu.runtime.cache import compile_function
 from recurra.kernels.cpu.runtime.frames import WORDS, frame_words
@@ -33,6 +33,7 @@ from recurra.kernels.cpu.runtime.team import call_address, meet, words_at
 from recurra.kernels.cpu.runtime.views import Dynamic, Extent, Sizes, View
 from recurra.kernels.cpu.simd.host import IS_X86
 from recurra.kernels.cpu.simd.lanes import I32, I64, call
+from recurra.torch_internals import native_library
 
 # A job's words. On OpenMP the first two are functions that return the rank and the size.
 _RANK, _SIZE, _ON_OPENMP, _START, _END, _FRAME_WORDS, _BARRIER, _BINDINGS = range(8)
@@ -44,7 +45,7 @@ _FLUSH_DENORMALS = 0x8040
 
 def _find_openmp() -> Any:
     try:
-        library = ctypes.CDLL(torch._C.__file__)  # Symbols resolve to the runtime that PyTorch is linked with.
+        library = ctypes.CDLL(native_library)  # Symbols resolve to the runtime that PyTorch is linked with.
         functions = library.omp_get_thread_num, library.omp_get_num_threads
         library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
     except (AttributeError, OSError):
@@ -54,7 +55,7 @@ def _find_openmp() -> Any:
 
 openmp = _find_openmp()
 _pool = ThreadPoolExecutor(thread_name_prefix="recurra")
-_address_of = torch._C.TensorBase.data_ptr
+_address_of = Tensor.data_ptr
 
 
 def all_threads() -> int:

@@ -5,8 +5,9 @@ import platform
 
 import llvmlite.binding as llvm
 import numba
-from numba.core import config
-from numba.core.codegen import get_host_cpu_features
+from numba import config
+
+from recurra.kernels.cpu.numba_internals import get_host_cpu_features
 
 # Older releases address strided arrays in a way that LLVM miscompiles for AMD's CPUs, with no error. Conda and
 # `pip install --no-deps` bypass the bound in the package's metadata.

@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from recurra.kernels.cpu.numba_internals import cgutils
 from recurra.kernels.cpu.simd.host import LANES, PANEL, REGISTERS, TILE_ROWS, TILE_VECTORS
 from recurra.kernels.cpu.simd.lanes import I16, I32, I64, Lanes, call
 

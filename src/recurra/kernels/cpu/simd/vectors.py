@@ -10,16 +10,15 @@ from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from recurra.kernels.cpu.numba_internals import WITHOUT_RUNTIME, ForInlining, cgutils
 from recurra.kernels.cpu.simd import elementary
 from recurra.kernels.cpu.simd.host import LANES
-from recurra.kernels.cpu.simd.inlining import ForInlining
 from recurra.kernels.cpu.simd.lanes import FLOAT, I32, I64, Lanes
 
 Array = Any  # A Numba array; kernels are typed by Numba, from their entry's annotations.
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
+OPTIONS = {**WITHOUT_RUNTIME, "error_model": "numpy"}
 inlined = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, pipeline_class=ForInlining, **OPTIONS)
 # Without its runtime Numba cannot return a view, so a function that does is spliced into its caller.
 spliced = njit(inline="always", **OPTIONS)
