@@ -23,6 +23,7 @@ def info(
 def _installation() -> dict[str, object]:
     import torch
 
+    from recurra.kernels.cache_folder import cache_folder
     from recurra.ops.backends import backend_for
     from recurra.training import pick_device
 
@@ -36,13 +37,12 @@ def _installation() -> dict[str, object]:
         "gpu": ", ".join(gpus) or "none",
         "default device": device,
         "kernels": backend_for(torch.empty(0, device=device)),
+        "kernel cache": cache_folder(),
     }
     if backend_for(torch.empty(0, device="cpu")) == "cpu":
-        from recurra.kernels.cpu.runtime.cache import cache_folder
         from recurra.kernels.cpu.simd.host import CPU, LANES
 
         facts["cpu"] = f"{CPU}, {LANES} floats a vector, {torch.get_num_threads()} threads"
-        facts["kernel cache"] = cache_folder()
     return facts
 
 

@@ -1,6 +1,5 @@
 """The protocol that built-in and user-defined cells share."""
 
-import inspect
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from recurra.signatures import signature_of
 from recurra.torch_internals import register_named_tuple
 
 
@@ -84,7 +84,7 @@ class Cell:
 
 
 def takes_context(cell: type[Cell]) -> bool:
-    parameters = list(inspect.signature(cell.update).parameters.values())[4:]
+    parameters = list(signature_of(cell.update).parameters.values())[4:]
     return any(item.default is item.empty and item.kind is item.POSITIONAL_OR_KEYWORD for item in parameters[:1])
 
 

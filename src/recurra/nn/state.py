@@ -15,6 +15,7 @@ from recurra.nn.mlstm import mLSTMLayerState
 from recurra.nn.parts import is_intercepted
 from recurra.ops import mLSTMState, sLSTMState, use_backend
 from recurra.ops.checks import as_tensor, describe
+from recurra.signatures import signature_of
 
 
 class MixerState(NamedTuple):
@@ -106,7 +107,7 @@ def has_initial_state(module: nn.Module) -> bool:
     if not (in_step and inspect.isroutine(method)):
         return False
     try:
-        inspect.signature(method).bind(1)
+        signature_of(method).bind(1)
     except TypeError:
         return False
     return True

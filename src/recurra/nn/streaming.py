@@ -4,7 +4,6 @@ recurra's own modules say where their time axis is, and take and return their st
 so its calling convention is found by trial: one is accepted only if stepping then equals the whole sequence.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from recurra.nn.stack import Stack
 from recurra.nn.state import batch_axes, has_initial_state, map_state, state_tensors
 from recurra.nn.xlstm import xLSTM
 from recurra.ops.checks import Lengths
+from recurra.signatures import signature_of
 
 _RECURRENT = (DropIn, RowWeights, Stack, Block, xLSTM, LanguageModel)
 _TRIAL_ROWS, _TRIAL_STEPS = 2, 3
@@ -43,7 +43,7 @@ def declares_its_call(module: nn.Module) -> bool:
     """Whether it is a cell, or has the call and the attributes of a layer."""
     if isinstance(module, RowWeights | LanguageModel):
         return True
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = signature_of(module.forward).parameters.values()
     takes_lengths = any(item.name == "lengths" or item.kind is item.VAR_KEYWORD for item in parameters)
     return takes_lengths and hasattr(module, "input_size") and hasattr(module, "batch_first")
 
@@ -53,7 +53,7 @@ def _tapped(module: nn.Module, tap: Tap) -> Iterator[None]:
     """Within the block, each call of a recurrent part goes through `tap`."""
 
     def forward(part: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        arguments = signature_of(original).bind(*args, **kwargs).arguments
         x = arguments.pop(next(iter(arguments)))
         given = [state for name in ("hx", "state") if (state := arguments.pop(name, None)) is not None]
         return tap(part, partial(original, x, **arguments), x, given[0] if given else None)
@@ -101,7 +101,7 @@ class Stream:
     def by_trial(module: nn.Module, example: Tensor) -> "Stream":
         """Find the convention of a user's module, one step of whose input is like `example` (B, ...)."""
         x, failures = _trial_input(module, example), []
-        takes_two = len(inspect.signature(module.forward).parameters) > 1
+        takes_two = len(signature_of(module.forward).parameters) > 1
         for passes_state, axis in product((True, False) if takes_two else (False,), (1, 0, None)):
             try:
                 if found := Stream(module, axis, None, passes_state)._verified(x):

@@ -16,6 +16,7 @@ from recurra.kernels.reference.sequences import over_time
 from recurra.nn import LanguageModel
 from recurra.nn.state import map_state, state_tensors
 from recurra.nn.streaming import Stream, declares_its_call
+from recurra.signatures import signature_of
 
 _STEPS = 3
 
@@ -139,7 +140,7 @@ def graphs_of(model: Any, example: Tensor | None, sequence: bool) -> Iterator[Gr
 
 
 def _users_graph(model: nn.Module, example: Tensor | None, sequence: bool) -> Graph:
-    _, *others = inspect.signature(model.forward).parameters.values()
+    _, *others = signature_of(model.forward).parameters.values()
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     more = (None,) if others and others[0].default is others[0].empty and others[0].kind not in variadic else ()
     found = inputs.find_input(model, example, more)

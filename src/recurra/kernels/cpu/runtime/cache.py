@@ -8,7 +8,6 @@ function's files have a checksum beside them.
 import gc
 import hashlib
 import logging
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,16 +21,11 @@ import numba
 from filelock import FileLock
 
 from recurra.kernels import CompileError
+from recurra.kernels.cache_folder import cache_folder
 from recurra.kernels.cpu.simd import host
 from recurra.kernels.cpu.simd.vectors import OPTIONS
 
 _SOURCES = ("kernels/cpu/**/*.py", "kernels/program.py", "equations/*.py")  # All that can end up in machine code.
-
-
-def cache_folder() -> Path:
-    """Where compiled kernels are kept."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(os.environ.get("RECURRA_CACHE_DIR") or Path(base) / "recurra")
 
 
 @cache
