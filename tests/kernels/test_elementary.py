@@ -38,3 +38,4 @@ def test_within_a_few_units_of_rounding(function):
 def test_denormal_results_are_flushed_so_that_they_cannot_slow_later_steps():
     x = torch.tensor([-87.5, -88.0, -95.0])
     assert torch.exp(x).all() and not on_lanes(torch.exp, x).any()
+    assert torch.exp(x).all(), "the thread's own mode must come back"

@@ -31,7 +31,7 @@ from recurra.kernels.cpu.runtime.kernel import Kernel, call_kernel
 from recurra.kernels.cpu.runtime.plan import BATCH, FIRST_TENSOR, Call, Plan
 from recurra.kernels.cpu.runtime.team import call_address, meet, words_at
 from recurra.kernels.cpu.runtime.views import Dynamic, Extent, Sizes, View
-from recurra.kernels.cpu.simd.host import IS_X86
+from recurra.kernels.cpu.simd.host import IS_ARM, IS_X86
 from recurra.kernels.cpu.simd.lanes import I32, I64, call
 from recurra.torch_internals import native_library
 
@@ -40,7 +40,7 @@ _RANK, _SIZE, _ON_OPENMP, _START, _END, _FRAME_WORDS, _BARRIER, _BINDINGS = rang
 _JOB_HEADER = struct.Struct(f"{_BARRIER}q")
 # A call's words, which its frame and then its relocations follow.
 _KERNEL, _LANE, _MEMBERS, _WAITS, _WORDS, _RELOCATIONS, _FRAME = range(7)
-_FLUSH_DENORMALS = 0x8040
+_FLUSH_DENORMALS = 1 << 24 if IS_ARM else 0x8040
 
 
 def _find_openmp() -> Any:
@@ -81,13 +81,19 @@ def _swap_float_mode(_: Any, kept: Any, added: Any) -> Any:
     """Set this thread's floating-point flags to `flags & kept | added`, and return what they were."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if not IS_X86:  # Denormal numbers are not slow there.
-            return I32(0)
-        slot = cgutils.alloca_once(builder, I32)
-        call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
-        before = builder.load(slot)
-        builder.store(builder.or_(builder.and_(before, values[0]), values[1]), slot)
-        call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        def changed(flags: Any) -> Any:
+            return builder.or_(builder.and_(flags, values[0]), values[1])
+
+        before = I32(0)
+        if IS_X86:
+            slot = cgutils.alloca_once(builder, I32)
+            call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+            before = builder.load(slot)
+            builder.store(changed(before), slot)
+            call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        elif IS_ARM:  # The upper half of its register is unused.
+            before = builder.trunc(call(builder, "llvm.aarch64.get.fpcr", I64), I32)
+            call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), builder.zext(changed(before), I64))
         return before
 
     return types.int32(types.int32, types.int32), build

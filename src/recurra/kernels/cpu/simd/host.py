@@ -17,6 +17,7 @@ if tuple(map(int, numba.__version__.split(".")[:2])) < (0, 67):
 CPU = config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 _flags = FEATURES.split(",")
 # LLVM splits or joins vectors to fit the hardware, so the tests can ask for any width on any machine.
