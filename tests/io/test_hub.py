@@ -25,16 +25,18 @@ class Hub(BaseHTTPRequestHandler):
     """Serves someone/model, whose revisions are the folders in `server.revisions`."""
 
     def do_GET(self):
-        commits = {digest(name.encode()): folder for name, folder in self.server.revisions.items()}
+        hashes = {name: digest(name.encode()) for name in self.server.revisions}
+        commits = {hashes[name]: folder for name, folder in self.server.revisions.items()}
+        hashes |= {commit: commit for commit in commits}  # A revision is a name or a commit.
         match [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]:
-            case ["api", "models", "someone", "model", "tree", commit]:
-                files = [path for path in commits[commit].rglob("*") if path.is_file()]
-                names = [path.relative_to(commits[commit]).as_posix() for path in files]
+            case ["api", "models", "someone", "model", "tree", revision]:
+                folder = commits[hashes[revision]]
+                names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
                 self.reply(json.dumps([{"type": "file", "path": n, "size": 1, "oid": "0"} for n in names]).encode())
             case ["api", "models", "someone", "model", *rest]:
                 revision = rest[-1] if rest else "main"
-                if revision in self.server.revisions:
-                    self.reply(json.dumps({"id": "someone/model", "sha": digest(revision.encode())}).encode())
+                if revision in hashes:
+                    self.reply(json.dumps({"id": "someone/model", "sha": hashes[revision]}).encode())
                 else:
                     self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
             case ["someone", "model", "resolve", commit, name]:
