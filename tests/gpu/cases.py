@@ -57,6 +57,15 @@ def layer(cell, width, dtype, batch, steps, device, training=True, **options):
     return module(torch.randn(steps, batch, 8, dtype=dtype, device=device))
 
 
+def block(width, dtype, batch, steps, device):
+    network = recurra.xLSTM(width, 1, num_heads=2).to(device, dtype)
+    x, resets = (
+        torch.randn(batch, steps, width, dtype=dtype, device=device),
+        torch.zeros(batch, steps, dtype=torch.bool),
+    )
+    return network(x, network.initial_state(batch), lengths=[steps] * batch, resets=resets)
+
+
 SLSTM, GRU, RNN = cells.SigmoidSLSTM, cells.GRU, cells.TanhRNN
 CASES = {
     "mlstm-1024-bfloat16": partial(mlstm, 1024, 1024, torch.bfloat16),
@@ -65,10 +74,12 @@ CASES = {
     "mlstm-step": partial(mlstm, 1024, 1024, torch.bfloat16, training=False),
     "slstm-64-bfloat16": partial(layer, SLSTM, 64, torch.bfloat16),
     "slstm-64-float32": partial(layer, SLSTM, 64, torch.float32),
+    "slstm-384-bfloat16": partial(layer, SLSTM, 384, torch.bfloat16),
     "slstm-1024-bfloat16": partial(layer, SLSTM, 1024, torch.bfloat16),
     "gru-ragged-float32": partial(layer, GRU, 1000, torch.float32),
     "rnn-128-float16": partial(layer, RNN, 128, torch.float16, training=False),
     "every-primitive": partial(layer, EveryPrimitive, 5, torch.float32),
     "sums-and-masks": partial(layer, Normalised, 100, torch.float32, recurrent_dropout=0.1, zoneout=0.1),
+    "block-bfloat16": partial(block, 64, torch.bfloat16),
     "unmixed": partial(layer, Unmixed, 1024, torch.bfloat16),
 }

@@ -12,8 +12,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import recurra
+from recurra.kernels.gpu import launching
+from recurra.kernels.gpu.launching import Card
 from recurra.ops import backends
 from tests.gpu.cases import CASES
+
+# A T4, an A100, an RTX 4090, an H100 and a B200.
+CARDS = {
+    75: Card(40, 64 << 10, (7, 5)),
+    80: Card(108, 163 << 10, (8, 0)),
+    89: Card(128, 99 << 10, (8, 9)),
+    90: Card(132, 227 << 10, (9, 0)),
+    100: Card(148, 227 << 10, (10, 0)),
+}
 
 
 class AbsentCard:
@@ -33,7 +44,7 @@ class AbsentCard:
 def compile_cases(capability, names):
     """Yield each case's name, its binaries, and how many more it needs at another B and T."""
     triton.runtime.driver.set_active(AbsentCard(capability))
-    backends._DEFAULTS["cpu"] = "triton"
+    backends._DEFAULTS["cpu"], launching.INTERPRETER = "triton", CARDS[capability]
     binaries, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):

@@ -1,9 +1,11 @@
 import os
+import threading
 
 import pytest
 import torch
 
-from recurra.ops import backends, gpu_route, planned
+from recurra.nn.classic import on_gpu
+from recurra.ops import backends, first_use, gpu_route, planned
 
 
 @pytest.fixture(autouse=True)
@@ -25,12 +27,16 @@ def device():
 def unchecked(monkeypatch):
     """Route every device as a GPU, on which no kernel has been checked yet."""
     monkeypatch.setitem(backends._DEFAULTS, "cpu", "triton")
+    monkeypatch.setattr(backends, "unavailable", {"cpu"})
     monkeypatch.setattr(gpu_route, "CHECKED_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(planned, "CACHE", {})
     monkeypatch.setattr(gpu_route, "_obstacles", {})
-    monkeypatch.setattr(gpu_route, "_warned", set())
+    monkeypatch.setattr(gpu_route, "_warned", threading.Event())
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(first_use, "MOST_COPIES", 1)  # The interpreter takes as long again for each.
 
 
 @pytest.fixture
 def without_cudnn(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: False)
+    """Give the classic layers' calls to the Triton scan."""
+    monkeypatch.setattr(on_gpu, "triton_leads", lambda layer, x: True)

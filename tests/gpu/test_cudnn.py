@@ -1,51 +1,82 @@
-"""The route through PyTorch's own layers. Without a GPU their CPU code stands in for cuDNN."""
+"""The classic layers' route through PyTorch's own operators. Without a GPU their CPU code stands in for cuDNN."""
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import recurra
+from recurra.nn.classic import on_gpu
 from recurra.ops import gpu_route
 from tests.gpu.oracle import assert_agrees, error
 
-pytestmark = [pytest.mark.usefixtures("unchecked"), pytest.mark.filterwarnings("error:recurra's", "error:RNN module")]
-WIDE = 130
+pytestmark = [
+    pytest.mark.usefixtures("device", "unchecked"),
+    pytest.mark.filterwarnings("error:recurra's", "error:RNN module"),
+]
 
 
 @pytest.fixture(autouse=True)
-def acceptable(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: x.dtype != torch.bfloat16)
+def true_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
-def routes():
-    return {backend for (backend, _), obstacle in gpu_route._obstacles.items() if obstacle is None}
+def triton_ran():
+    return bool(gpu_route._obstacles)
 
 
 @pytest.mark.parametrize(
-    ("layer", "options"),
+    ("layer", "options", "shape"),
     [
-        (recurra.LSTM, {"bidirectional": True, "num_layers": 2}),
-        (recurra.LSTM, {"proj_size": 5, "batch_first": True}),
-        (recurra.GRU, {"bias": False}),
-        (recurra.RNN, {}),
+        (recurra.LSTM, {"bidirectional": True, "num_layers": 2, "dropout": 0.5}, (5, 2, 3)),
+        (recurra.LSTM, {"proj_size": 5, "batch_first": True}, (5, 2, 3)),
+        (recurra.GRU, {"bias": False}, (5, 3)),
+        (recurra.RNN, {"nonlinearity": "relu"}, (1, 2, 3)),
     ],
 )
-def test_wide_classic_layers_meet_the_contract_in_evaluation_mode(layer, options):
-    setting = torch.backends.cudnn.rnn.fp32_precision
-    assert_agrees(layer(3, WIDE, **options).eval(), [torch.randn(5, 2, 3)], backend=None)
-    assert routes() == {"cudnn"} and torch.backends.cudnn.rnn.fp32_precision == setting
+def test_it_meets_the_contract_in_evaluation_mode(layer, options, shape):
+    assert_agrees(layer(3, 8, **options).eval(), [torch.randn(shape)], backend=None)
+    assert not triton_ran()
 
 
-@pytest.mark.parametrize(
-    ("width", "steps", "options", "call"),
-    [(8, 2, {}, {}), (WIDE, 1, {}, {}), (WIDE, 2, {}, {"lengths": [1]}), (WIDE, 2, {"nonlinearity": "relu"}, {})],
-    ids=["narrow", "one step", "lengths", "relu"],
-)
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_plain_and_packed_calls_give_the_bits_of_torch_nn(device, gradients, autocast):
+    theirs, x = torch.nn.GRU(3, 8, num_layers=2, dropout=0.3 * autocast), torch.randn(5, 2, 3)
+    ours = recurra.GRU(3, 8, num_layers=2, dropout=theirs.dropout)
+    ours.load_state_dict(theirs.state_dict())
+    for input in (x, pack_padded_sequence(x, [5, 2])):
+        with torch.set_grad_enabled(gradients), torch.autocast(device.type, enabled=autocast):
+            found, expected = ((torch.manual_seed(0), layer(input))[1] for layer in (ours, theirs))
+        torch.testing.assert_close((found[0].data, found[1]), (expected[0].data, expected[1]), rtol=0, atol=0)
+    assert not triton_ran()
+
+
+def test_cells_go_to_torch_nn():
+    recurra.LSTMCell(3, 8)(torch.randn(2, 3))
+    assert not triton_ran()
+
+
 @torch.no_grad()
-def test_other_calls_go_to_triton(width, steps, options, call):
-    recurra.RNN(3, width, **options)(torch.randn(steps, 1, 3), **call)
-    assert routes() == {"triton"}
+def test_lengths_go_to_triton():
+    recurra.RNN(3, 8)(torch.randn(2, 1, 3), lengths=[1])
+    assert triton_ran()
+
+
+@torch.no_grad()
+def test_too_many_steps_for_cudnn_go_to_triton(monkeypatch):
+    monkeypatch.setattr(on_gpu, "MOST_CUDNN_STEPS", 2)
+    layer = recurra.RNN(3, 8, batch_first=True)
+    layer(torch.randn(3, 2, 3))
+    assert not triton_ran()
+    layer(torch.randn(2, 3, 3))
+    assert triton_ran()
+
+
+def test_a_wrong_state_gets_torch_nns_error():
+    with pytest.raises(RuntimeError, match="Expected hidden size"):
+        recurra.GRU(3, 8)(torch.randn(2, 1, 3), torch.zeros(1, 2, 8))
 
 
 def twice(layer, x):
@@ -63,7 +94,8 @@ def checkpointed(layer, x):
 
 
 def second_order(layer, x):
-    return torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)[0].square().sum()
+    y, (_, c) = layer(x[2:], layer(x[:2])[1])
+    return torch.autograd.grad(y.square().sum() + c.sum(), x, create_graph=True)[0].square().sum()
 
 
 def in_place(layer, x):
@@ -72,15 +104,16 @@ def in_place(layer, x):
 
 @pytest.mark.parametrize("loss", [twice, carried, checkpointed, second_order, in_place])
 def test_it_is_ordinary_pytorch(loss):
-    layer, x = recurra.LSTM(3, WIDE), torch.randn(4, 2, 3, requires_grad=True)
+    layer, x = recurra.LSTM(3, 8), torch.randn(4, 2, 3, requires_grad=True)
     found = torch.autograd.grad(loss(layer, x), [x, layer.weight_hh_l0])
-    expected = torch.autograd.grad(loss(layer.double(), x.double()), [x, layer.weight_hh_l0])
-    assert routes() == {"cudnn"} and all(error(*pair) < 1e-4 for pair in zip(found, expected, strict=True))
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = torch.autograd.grad(loss(layer.double(), x.double()), [x, layer.weight_hh_l0])
+    assert not triton_ran() and all(error(*pair) < 1e-4 for pair in zip(found, expected, strict=True))
 
 
 def test_extreme_gates_are_safe_and_nan_stays_in_its_row():
-    layer, x = recurra.LSTM(3, WIDE), torch.randn(4, 2, 3)
-    layer.bias_ih_l0.data[::2] = torch.tensor([100, -100, 1e4, -1e4, -torch.inf]).repeat(2 * WIDE // 5)
+    layer, x = recurra.LSTM(3, 10), torch.randn(4, 2, 3)
+    layer.bias_ih_l0.data[::2] = torch.tensor([100, -100, 1e4, -1e4, -torch.inf]).repeat(4)
     assert_agrees(layer, [x], backend=None)
     x[2, 0] = torch.nan
     assert layer(x)[0].isnan().any(2).tolist() == [[False, False]] * 2 + [[True, False]] * 2

@@ -11,6 +11,7 @@ import recurra
 from recurra import ops
 from recurra.kernels import gpu
 from recurra.kernels.arguments import ScanInputs
+from recurra.nn.parts import Norm
 from recurra.ops import first_use, gpu_route
 from tests.gpu import cases
 from tests.gpu.oracle import assert_agrees
@@ -48,7 +49,8 @@ def test_sound_kernels_pass(dtype, steps, trials):
         with recurra.use_backend("reference"):
             state = layer(x)[1]
         layer(x, state, **padding)
-    assert len(trials) == 2 and not any(gpu_route._obstacles.values())
+    assert [call.operation for call in trials] == ["scan", "mlstm", "pointwise"]
+    assert not any(gpu_route._obstacles.values())
 
 
 def test_a_new_batch_or_length_is_not_checked_again_but_a_new_width_is(trials):
@@ -92,6 +94,31 @@ def test_a_slightly_wrong_output_is_caught(monkeypatch):
 
     monkeypatch.setattr(mlstm, "forward", forward)
     assert_falls_back("output 0 differs", ops.mlstm, mlstm_inputs(3), mlstm_inputs(5))
+
+
+@pytest.mark.parametrize(
+    ("factors", "cause"), [([2.0], "in a large batch, output 0 differs"), ([1.0, 1 + 1e-6], "two runs")]
+)
+def test_a_fault_that_needs_a_large_grid_is_caught(monkeypatch, factors, cause):
+    from recurra.kernels.gpu import norm
+
+    def forward(*arguments, sound=norm.forward):
+        (y,), tape = sound(*arguments)
+        return (y * factors.pop(0) if len(y) > 3 else y,), tape
+
+    factors = list(factors)
+    monkeypatch.setattr(first_use, "MOST_COPIES", 2)
+    monkeypatch.setattr(norm, "forward", forward)
+    layer = Norm(4)
+    assert_falls_back(cause, lambda x: (layer(x), ()), [torch.randn(2, 4)])
+
+
+def test_sound_kernels_of_a_block_pass_in_a_large_batch(monkeypatch, trials):
+    monkeypatch.setattr(first_use, "MOST_COPIES", max(2, first_use.MOST_COPIES))
+    network = recurra.xLSTM(4, 1, num_heads=1, inner_dim=8)
+    network(torch.randn(1, 1, 4), network.initial_state(1), lengths=[1], resets=torch.zeros(1, 1, dtype=torch.bool))
+    assert {call.operation for call in trials} == {"norm", "causal_conv", "query_key_value", "mlstm", "pointwise"}
+    assert not any(gpu_route._obstacles.values())
 
 
 def test_a_wrong_gradient_is_caught(monkeypatch):
@@ -157,7 +184,7 @@ def test_running_out_of_memory_is_no_verdict(monkeypatch):
 
 def test_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for name in [name for name in vars(gpu) if name.startswith(("scan", "mlstm"))]:
-        monkeypatch.delattr(gpu, name)
-        monkeypatch.delitem(sys.modules, f"{gpu.__name__}.{name}")
+    for name in ("operations", "causal_conv"):
+        monkeypatch.delattr(gpu, name, raising=False)
+        monkeypatch.delitem(sys.modules, f"{gpu.__name__}.{name}", raising=False)
     assert_falls_back("triton", recurra.xLSTM(8, 2, slstm_at=[1], num_heads=2), [torch.randn(2, 3, 8)])

@@ -1,4 +1,7 @@
+import itertools
 import warnings
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,6 +42,24 @@ def state_not_written(step, total):
 @pytest.mark.parametrize("capture", [refused, stale_input, state_not_written])
 def test_a_bad_graph_costs_one_warning_and_no_step(monkeypatch, capture):
     assert outputs_with(monkeypatch, capture) == ([1, 3, 6, 10, 15], 1)
+
+
+def test_live_graphs_never_share_a_stream(monkeypatch):
+    class Graph:
+        pass
+
+    turns = itertools.count()
+    monkeypatch.setattr(graphs, "_graphs", weakref.WeakValueDictionary())
+    monkeypatch.setattr(
+        torch.cuda, "Stream", lambda _, priority: SimpleNamespace(cuda_stream=(next(turns) % 32, priority))
+    )
+    lasting = Graph()
+    taken = graphs._unshared_stream(lasting, "cuda")
+    assert all(graphs._unshared_stream(Graph(), "cuda") != taken for _ in range(100))
+    others = [Graph() for _ in range(63)]
+    assert len({graphs._unshared_stream(graph, "cuda").cuda_stream for graph in others} - {taken.cuda_stream}) == 63
+    with pytest.raises(RuntimeError, match="64 other graphs"):
+        graphs._unshared_stream(Graph(), "cuda")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

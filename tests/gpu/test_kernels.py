@@ -25,19 +25,19 @@ def padding(batch, steps):
     ("cell", "width", "heads", "dtype"),
     [
         (cases.SLSTM, 20, 2, torch.float32),
-        (cases.SLSTM, 70, 2, torch.float32),
-        (cases.GRU, 70, 1, torch.float16),
-        (cases.GRU, 260, 1, torch.float32),
+        (cases.SLSTM, 66, 2, torch.float32),
+        (cases.GRU, 140, 1, torch.float16),
         (cases.EveryPrimitive, 5, 2, torch.float32),
         (cases.EveryPrimitive, 130, 1, torch.float32),
         (cases.Unmixed, 130, 1, torch.float32),
     ],
-    ids=["on chip", "streamed", "half", "a launch a step", "own cell", "own cell streamed", "no weights"],
+    ids=["whole", "shared", "shared in two parts", "own cell", "own cell shared", "no weights"],
 )
 def test_each_plan_of_the_scan(cell, width, heads, dtype):
     options = {"batch_first": True, "bidirectional": True, "num_heads": heads, "gradient_clip": 0.2, "dtype": dtype}
     layer = recurra.Recurrent(cell, 3, width * heads, **options)
-    batch, steps = (17, 4) if width < 100 else (2, 2)  # The interpreter takes seconds for each step of a wide head.
+    # The interpreter takes seconds for each step of a wide head.
+    batch, steps = (17, 4) if width < 64 or torch.cuda.is_available() else (2, 2)
     assert_agrees(layer, [torch.randn(batch, steps, 3, dtype=dtype)], **padding(batch, steps))
 
 

@@ -17,8 +17,7 @@ SOURCE = Path(recurra.__file__).parent
 NEEDED_BY_KERNELS = list(torch_internals.FOUND)[:8]
 ONES = [torch.ones(2), torch.ones(3)]
 # `torch_tools` patches PyTorch, and leaves out a patch whose place has gone.
-TORCH_HOMES = ["torch_internals.py", "nn/classic/torch_tools.py", "nn/classic/drop_in.py", "ops/checks.py"]
-TORCH_HOMES += ["nn/classic/cells.py", "nn/classic/layers.py", "ops/autograd.py"]
+TORCH_HOMES = ["torch_internals.py", "nn/classic/torch_tools.py"]
 
 # PyTorch uses these names itself, so they are hidden from recurra alone.
 WITHOUT_NAMES = """

@@ -12,8 +12,9 @@ from recurra.nn.layer_mixer import call_batch_first, check_layer
 from recurra.nn.parts import Dropout, NormalEmbedding, NormalLinear
 from recurra.nn.state import starting_state
 from recurra.nn.xlstm import xLSTM
-from recurra.ops.checks import Lengths, check_lengths, check_resets, check_sizes, describe
+from recurra.ops.checks import Lengths, check_ids, check_lengths, check_resets, check_sizes, describe, is_capturing
 from recurra.ops.layers import pointwise
+from recurra.ops.modes import is_traced
 
 
 def refuse_bidirectional(module: nn.Module, user: str) -> None:
@@ -84,8 +85,11 @@ class LanguageModel(nn.Module):
         return logits if self._capped is None else pointwise(self._capped, logits), state
 
     def _embed(self, ids: Tensor) -> Tensor:
+        # A CPU raises an error by itself. A GPU would fail an assertion, after which the process cannot use it.
+        if ids.is_cuda and not (torch.compiler.is_compiling() or is_traced() or is_capturing(ids)):
+            check_ids(ids, self.vocab_size)
         try:
             return self.embedding(ids)
         except IndexError:
-            found = f"{int(ids.min())} to {int(ids.max())}"
-            raise ValueError(f"ids must be between 0 and {self.vocab_size - 1}, got {found}") from None
+            check_ids(ids, self.vocab_size)
+            raise

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recurra.nn.language_model import LanguageModel
 from recurra.nn.snapshots import (
     Snapshot,
     check_steppable,
@@ -16,7 +17,7 @@ from recurra.nn.snapshots import (
 )
 from recurra.nn.state import map_state, row_index, state_tensors
 from recurra.nn.streaming import declares_its_call
-from recurra.ops.checks import Lengths, check_sizes, describe
+from recurra.ops.checks import Lengths, check_ids, check_sizes, describe
 from recurra.ops.replay import in_place
 
 
@@ -98,6 +99,8 @@ class Stepper:
         if not isinstance(x, Tensor) or x.shape != buffer.shape or x.is_floating_point() != buffer.is_floating_point():
             kind = "a floating-point" if buffer.is_floating_point() else "an integer"
             raise ValueError(f"a step takes {kind} tensor of shape {tuple(buffer.shape)}, got {describe(x)}")
+        if buffer.is_cuda and isinstance(self._copy, LanguageModel):  # A graph cannot check them.
+            check_ids(x, self._copy.vocab_size)
         buffer.copy_(x.detach())
         return self._call() if recorded is None else recorded.step(buffer, self._fields)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from recurra.kernels import CompileError
 from recurra.ops.backends import give_up
 from recurra.ops.modes import PLAIN, Tensors
+from recurra.torch_internals import has_storage, is_zero_tensor
 
 if TYPE_CHECKING:
     from recurra.ops.operation import Operation
@@ -52,22 +53,26 @@ class Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         call, saved, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
         tensors, tape = saved[: ctx.count], saved[ctx.count :]
-        gradients = [None if g is None or g._is_zerotensor() else g for g in incoming]  # Those have no memory.
+        gradients = [None if g is None or is_zero_tensor(g) else g for g in incoming]  # Those have no memory.
         given = [gradient for gradient in gradients if gradient is not None]
         if not given:
             return (None,) * (1 + len(tensors))
-        if not all(type(gradient) in PLAIN and torch._C._has_storage(gradient) for gradient in given):
-            return None, *_through(call.operation.reference, call.options, tensors, gradients, needed)
+        if not all(type(gradient) in PLAIN and has_storage(gradient) for gradient in given):
+            return None, *gradients_through(call.operation.reference, call.options, tensors, gradients, needed)
         if torch.is_grad_enabled():
-            return None, *_through(call.operation.twice_differentiable, call.options, tensors, gradients, needed)
+            return None, *gradients_through(
+                call.operation.twice_differentiable, call.options, tensors, gradients, needed
+            )
         try:
             return None, *call.backward(tensors, tape, gradients, needed)
         except CompileError as error:
             give_up("cpu", error)
-            return None, *_through(call.operation.reference, call.options, tensors, gradients, needed)
+            return None, *gradients_through(call.operation.reference, call.options, tensors, gradients, needed)
 
 
-def _through(function: Any, options: tuple, tensors: Tensors, gradients: Tensors, needed: Sequence[bool]) -> Tensors:
+def gradients_through(
+    function: Any, options: tuple, tensors: Tensors, gradients: Tensors, needed: Sequence[bool]
+) -> Tensors:
     """The gradients that autograd finds when `function` is run again."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

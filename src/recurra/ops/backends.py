@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from recurra.ops.checks import check_choice
+from recurra.torch_internals import constant_to_dynamo
 
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _PACKAGES = {"reference": "recurra.kernels.reference", "cpu": "recurra.kernels.cpu", "triton": "recurra.kernels.gpu"}
@@ -59,13 +60,10 @@ def _load(name: str) -> None:
         give_up(name, error)
 
 
+@constant_to_dynamo
 def _available(name: str) -> bool:
     _load(name)
     return name not in unavailable
-
-
-# What `torch.compiler.assume_constant_result` does, without its second of imports.
-_available._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def backend_for(x: Tensor) -> str:
@@ -85,12 +83,8 @@ def kernels(backend: str, operation: str) -> Any:
         from recurra.kernels import cpu
 
         return getattr(cpu, operation, None)
-    if backend == "triton" and operation in ("scan", "mlstm"):
-        from recurra.kernels.gpu import mlstm, scan
+    if backend == "triton":
+        from recurra.kernels.gpu import operations
 
-        return scan if operation == "scan" else mlstm
-    if backend == "cudnn":
-        from recurra.kernels.gpu import cudnn
-
-        return cudnn
+        return getattr(operations, operation, None)
     return None

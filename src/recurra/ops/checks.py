@@ -1,13 +1,18 @@
 """Checks at the boundary. Each error says what arrived and what was expected."""
 
 from collections.abc import Collection, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recurra.torch_internals import assert_async
+
 Lengths = Sequence[int] | Tensor | None
+ASYNCHRONOUS_DEVICES = ("cuda",)
+_AT_MOST = "_recurra_at_most"
 
 
 def describe(value: Any) -> str:
@@ -95,13 +100,31 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
     if values.shape != (batch,) or (batch and (values.is_floating_point() or values.dtype == torch.bool)):
         raise ValueError(f"lengths must hold one integer for each of {batch} rows, got {describe(values)}")
     values = values.long()
-    if torch.compiler.is_compiling():
-        torch._assert_async(((values >= 0) & (values <= steps)).all(), "lengths must be between 0 and T")
-    elif batch and not values.is_meta:
+    if torch.compiler.is_compiling() or is_capturing(values):
+        assert_async(((values >= 0) & (values <= steps)).all(), "lengths must be between 0 and T")
+        return values.to(x.device)
+    if batch and not values.is_meta and getattr(values, _AT_MOST, inf) > steps:
         numbers = torch.func.debug_unwrap(values).flatten().tolist()  # Under vmap, of all the samples.
         if min(numbers) < 0 or max(numbers) > steps:
             raise ValueError(f"lengths must be between 0 and {steps}, got {min(numbers)} to {max(numbers)}")
+        if x.device.type in ASYNCHRONOUS_DEVICES:
+            # Reading them back waits for the card, so a network's blocks are given a copy that says it was checked.
+            values = values.clone().to(x.device, non_blocking=True)
+            setattr(values, _AT_MOST, steps)
     return values.to(x.device)
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on `x` is being captured as a CUDA graph, in which no value can be read."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def check_ids(ids: Tensor, vocab_size: int) -> None:
+    """It reads the ids, so on a GPU it waits for the card."""
+    if ids.numel():
+        least, most = torch.stack(torch.func.debug_unwrap(ids).aminmax()).tolist()
+        if least < 0 or most >= vocab_size:
+            raise ValueError(f"ids must be between 0 and {vocab_size - 1}, got {least} to {most}") from None
 
 
 def check_resets(resets: Tensor | None, shape: Sequence[int], device: torch.device) -> Tensor | None:

@@ -29,7 +29,7 @@ from recurra.ops.recurrences import scan
 type Direction = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
 type RunScan = Callable[[ScanOptions, ScanInputs[Tensor]], Sequence[Tensor]]
 
-_TORCH_OPERATORS: dict[type, Any] = {
+TORCH_OPERATORS: dict[type, Any] = {
     cells.LSTM: torch.lstm,
     cells.GRU: torch.gru,
     cells.TanhRNN: torch.rnn_tanh,
@@ -99,13 +99,13 @@ class _Stack(Composite):
         return scans(*stack_arguments(options, tensors))
 
     def twice_differentiable(self, options: tuple, tensors: Tensors) -> Sequence[Tensor]:
-        """PyTorch's own operator, for the calls that it can take."""
+        """PyTorch's own operator, for the calls that it can take. On a GPU it has no second derivatives."""
         stack, inputs = stack_arguments(options, tensors)
-        x, operator, axes = inputs.x, _TORCH_OPERATORS.get(stack.cell.cell), Axes.of(stack.batch_first, inputs.x.ndim)
+        x, operator, axes = inputs.x, TORCH_OPERATORS.get(stack.cell.cell), Axes.of(stack.batch_first, inputs.x.ndim)
         weights = [weight for direction in inputs.weights for weight in direction.values()]
         dense = inputs.lengths is None and inputs.resets is None and None not in axes
         plain = stack.heads == 1 and not stack.clip and all(w is not None and w.dtype == torch.float32 for w in weights)
-        if not (operator and dense and plain and x.dtype == torch.float32):
+        if not (operator and dense and plain and x.dtype == torch.float32 and x.is_cpu):
             return super().twice_differentiable(options, tensors)
         state = [
             x.new_zeros(axes.state_shape(len(inputs.weights), x.shape, [width])) if field is None else field.float()

@@ -1,6 +1,6 @@
-"""What runs on a GPU: `scan` and `mlstm` in Triton, the classic layers through `cudnn`, and CUDA `graphs`.
+"""What runs on a GPU: the `operations` in Triton, and CUDA `graphs`.
 
-Nothing is imported here, so the last two also serve where Triton is missing.
+Triton is not imported here, so the graphs also serve where it is missing.
 
 Inside a kernel, lower-case arguments are pointers or run-time sizes and upper-case ones are fixed at compile time.
 Every tensor is contiguous and aligned, and B and T are never specialised on. So widths and dtypes alone decide which

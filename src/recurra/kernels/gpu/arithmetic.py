@@ -1,22 +1,23 @@
 # mypy: allow-untyped-defs
-"""Arithmetic inside kernels. It avoids libdevice, so Triton's interpreter tests the very formulas that a GPU runs."""
+"""Arithmetic inside kernels. Its formulas are its own, so that Triton's interpreter tests those that a GPU runs."""
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def product(a, b, total):
-    """`total + a @ b` in float32, at the precision of the narrower operand."""
+def product(a, b, total, PRECISION: tl.constexpr):
+    """`total + a @ b` in float32, at the precision of the narrower operand. PRECISION is that of float32 operands."""
     if INTERPRETED:  # The interpreter multiplies bfloat16's bits as integers.
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     elif a.dtype != b.dtype:  # TF32 has float16's digits and float32's range.
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="tf32")
     elif a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = tl.dot(a, b, total, input_precision=PRECISION)
     else:
         total = tl.dot(a, b, total)
     return total
@@ -39,9 +40,21 @@ def minimum(x, y):
 
 
 @triton.jit
+def exp(x):
+    """A GPU flushes subnormal results to 0, which takes it half the instructions."""
+    return tl.exp(x) if INTERPRETED else libdevice.fast_expf(x)
+
+
+@triton.jit
+def _quotient(x, y):
+    """For a `y` that is not subnormal, and a result that may be flushed likewise."""
+    return x / y if INTERPRETED else libdevice.fast_dividef(x, y)
+
+
+@triton.jit
 def expm1(x):
     series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
-    return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1)
+    return tl.where(tl.abs(x) < 0.35, x * series, exp(x) - 1)
 
 
 @triton.jit
@@ -53,17 +66,17 @@ def log1p(x):
 @triton.jit
 def tanh(x):
     drop = expm1(-2 * tl.abs(x))
-    return tl.where(x < 0, drop, -drop) / (drop + 2)
+    return _quotient(tl.where(x < 0, drop, -drop), drop + 2)
 
 
 @triton.jit
 def sigmoid(x):
-    return 1 / (1 + tl.exp(-x))
+    return _quotient(tl.full(x.shape, 1.0, tl.float32), 1 + exp(-x))
 
 
 @triton.jit
 def logsigmoid(x):
-    return tl.where(x < 0, x, 0.0) - log1p(tl.exp(-tl.abs(x)))
+    return tl.where(x < 0, x, 0.0) - log1p(exp(-tl.abs(x)))
 
 
 @triton.jit

@@ -1,12 +1,19 @@
 """Repeat one step of inference as a CUDA graph."""
 
+import gc
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 Step = Callable[[], Tensor]
+_POOLED_STREAMS = 32  # For each device and priority.
+_graphs: WeakValueDictionary[tuple[torch.device, int], object] = WeakValueDictionary()
+_capture_lock = threading.Lock()
 
 
 def replayed(step: Step, state: Sequence[Tensor]) -> Step:
@@ -31,13 +38,41 @@ def replayed(step: Step, state: Sequence[Tensor]) -> Step:
     return run
 
 
+def _unshared_stream(graph: object, device: torch.device) -> torch.cuda.Stream:
+    """A stream on which no other live graph was captured.
+
+    PyTorch hands its streams out in turn. Graphs captured on one share a cuBLAS workspace, which goes with the first.
+    """
+    for priority in [0] * _POOLED_STREAMS + [-1] * _POOLED_STREAMS:
+        stream = torch.cuda.Stream(device, priority)
+        if _graphs.setdefault((device, stream.cuda_stream), graph) is graph:
+            return stream
+    raise RuntimeError(f"{2 * _POOLED_STREAMS} other graphs are alive")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Destroying another graph would end a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _capture(step: Step, device: torch.device) -> Step:
     graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)
-    # The outer context puts the caller's stream back even if the capture ends in an error.
-    with torch.cuda.stream(torch.cuda.current_stream(device)):  # noqa: SIM117
-        with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            y = step()
+    # The caller's stream is entered so that it comes back even if the capture ends in an error.
+    with (
+        _capture_lock,
+        _without_garbage_collection(),
+        torch.cuda.stream(torch.cuda.current_stream(device)),
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=_unshared_stream(graph, device), capture_error_mode="thread_local"),
+    ):
+        y = step()
 
     def replay() -> Tensor:
         graph.replay()

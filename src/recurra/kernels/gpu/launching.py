@@ -1,37 +1,75 @@
 """What the launchers share. It needs no Triton."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recurra.equations import cells
-from recurra.kernels.traced import TracedCell
 
-# The most of a head's weights that the scan holds on chip, out of the 99 KB that every card since Ampere grants.
-ON_CHIP_BYTES = 64 << 10
+class Card(NamedTuple):
+    """What a launch may count on. `shared_memory` is the most that one program can have, in bytes."""
+
+    multiprocessors: int
+    shared_memory: int
+    capability: tuple[int, int]
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Triton uses none before Ampere."""
+        return self.capability >= (8, 0)
+
+    def float32_precision(self, may_round: bool = True) -> str:
+        """How `tl.dot` multiplies float32. Three TF32 products of high and low parts are as exact as one in float32."""
+        if not self.has_tensor_cores:
+            return "ieee"
+        return "tf32" if may_round and allows_tf32() else "tf32x3"
 
 
-def launcher(kernel: Any, *grid: int, warps: int = 4) -> Callable[..., Any]:
-    """Two stages keep shared memory small. Fused multiply-adds are named since Triton's default is changing."""
-    return partial(kernel[grid], num_warps=warps, num_stages=2, enable_fp_fusion=True)
+# Triton's interpreter runs one program at a time.
+INTERPRETER = Card(multiprocessors=1, shared_memory=99 << 10, capability=(8, 6))
 
 
-def dense(x: Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
-    """`x` in `dtype`, contiguous and aligned to 16 bytes; None stays None."""
+@cache
+def _ask_card(device: torch.device) -> Card:
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # AMD's generations are numbered otherwise, and have no opt-in limit.
+        return Card(found.multi_processor_count, found.shared_memory_per_block, (0, 0))
+    return Card(found.multi_processor_count, found.shared_memory_per_block_optin, (found.major, found.minor))
+
+
+def card_of(device: torch.device) -> Card:
+    return _ask_card(device) if device.type == "cuda" else INTERPRETER
+
+
+def launcher(kernel: Any, *grid: int, warps: int = 4, stages: int = 2, **options: Any) -> Callable[..., None]:
+    """Runs `kernel` on the device of its first argument. Fused multiply-adds are named as Triton's default varies."""
+
+    def run(first: Tensor, /, *arguments: Any, **named: Any) -> None:
+        with torch.cuda.device_of(first):
+            kernel[grid](
+                first, *arguments, **named, **options, num_warps=warps, num_stages=stages, enable_fp_fusion=True
+            )
+
+    return run
+
+
+def dense(x: Tensor | None, dtype: torch.dtype | None = torch.float32) -> Any:
+    """`x` contiguous and aligned to 16 bytes, in `dtype` or for None its own. None stays None."""
     if x is None:
         return None
-    x = x.to(dtype).contiguous()
+    if dtype is not None and x.dtype != dtype:
+        x = x.to(dtype, memory_format=torch.contiguous_format)
+    x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x
 
 
 def padding(x: Tensor, lengths: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Tensor]:
     """Lengths and resets for `x` (B, T, ...), spelled out if absent so that one binary serves all calls."""
     return (
-        x.new_full(x.shape[:1], x.shape[1], dtype=torch.int32) if lengths is None else dense(lengths, torch.int32),
-        x.new_zeros(x.shape[:2], dtype=torch.int8) if resets is None else dense(resets, torch.int8),
+        x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64) if lengths is None else dense(lengths, torch.int64),
+        x.new_zeros(x.shape[:2], dtype=torch.bool) if resets is None else dense(resets, torch.bool),
     )
 
 
@@ -40,26 +78,15 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def power_of_two(size: int) -> int:
+    """The least one that covers `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def tile_for(width: int, largest: int) -> int:
     """The power of two that covers `width`, within 16 (the least that `tl.dot` takes) and `largest`."""
-    return min(largest, max(16, 1 << (width - 1).bit_length()))
+    return min(largest, max(16, power_of_two(width)))
 
 
 def tiles_in(width: int, tile: int) -> int:
     return (width + tile - 1) // tile
-
-
-@cache
-def operand_dtype(cell: TracedCell, dtype: torch.dtype) -> torch.dtype:
-    """What the scan's matrix products take, for an input of `dtype`.
-
-    Rounding a term across a corner such as ReLU's changes its gradient outright, so cells with one stay in float32.
-    The corner in sLSTM only picks the stabiliser, which cancels.
-    """
-    cornered = any(step[0] in ("abs", "eq", "floor", "le", "lt", "maximum", "minimum") for step in cell.forward.steps)
-    return torch.float32 if cornered and cell.cell not in cells.SLSTM.values() else dtype
-
-
-def head_bytes(cell: TracedCell, width: int, dtype: torch.dtype) -> int:
-    """The size of a head's recurrent weights as whole tiles."""
-    return cell.recurrent_terms * tile_for(width, 2 * width + 16) ** 2 * operand_dtype(cell, dtype).itemsize

@@ -1,165 +1,218 @@
 """Launches mLSTM; `recurra.kernels.reference.mlstm` defines the arguments and `mlstm_chunks` gives the algebra.
 
-The tape holds only the gates' factors. The chunks' states outweigh q, k and v, so the backward pass rebuilds them.
+The tape holds the gates' factors and the chunks' normalisers. Their memories outweigh q, k and v, so the backward pass
+rebuilds them.
 """
 
 from collections.abc import Sequence
-from math import nan
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from recurra.kernels.gpu import mlstm_chunks, mlstm_gates, mlstm_step
-from recurra.kernels.gpu.launching import dense, launcher, padding, tile_for, tiles_in
-
-CHUNK = mlstm_gates.CHUNK.value
+from recurra.kernels.gpu.launching import card_of, dense, launcher, padding, power_of_two, tile_for, tiles_in
+from recurra.kernels.gpu.mlstm_tiling import Tiles, choose_tiling
 
 
 class _Factors(NamedTuple):
-    """What `mlstm_gates.stabilise` writes."""
+    """What `mlstm_gates.survey` writes, and then what `mlstm_gates.stabilise` makes of it."""
 
     log_inputs: Tensor
-    log_forgets: Tensor
+    decays: Tensor
+    remainders: Tensor
+    cuts: Tensor
+    local_stabilisers: Tensor
+    local_statuses: Tensor
+    continuing: Tensor
     stabilisers: Tensor
     carries: Tensor
     writes: Tensor
     statuses: Tensor
-    keeps: Tensor
+
+
+_SURVEYED = _Factors._fields.index("stabilisers")
 
 
 class _Call:
-    """One call's arguments as the kernels take them, with a method for each kernel."""
+    """One call's arguments and tape as the kernels take them, with a method for each kernel."""
 
     def __init__(self, exp_forget: bool, q: Tensor, k: Tensor, v: Tensor, i: Tensor, f: Tensor, *rest: Any) -> None:
-        self.exp_forget, (self.lengths, self.resets, *state) = exp_forget, rest
-        self.q, self.k, self.v = (dense(x, q.dtype) for x in (q, k, v))
-        self.i, self.f = dense(i), dense(f)
-        batch, self.steps, self.heads, self.keys = q.shape
-        self.values, self.lanes, self.chunks = v.shape[3], batch * self.heads, tiles_in(self.steps, CHUNK)
-        self.state_shapes = [(batch, self.heads, self.keys, self.values)[:rank] for rank in (4, 3, 2)]
-        self.state, self.resumes = self.state_or_zeros(state or [None] * 3), bool(state)
+        self.exp_forget, (self.lengths, self.resets, *self.state) = exp_forget, rest
+        self.q, self.k, self.v, self.i, self.f = q, k, v, i, f
+        (self.batch, self.steps, self.heads, self.keys), self.values = q.shape, v.shape[3]
+        card = card_of(q.device)
+        self.tiling = choose_tiling(card, q.dtype, self.keys, self.values)
+        self.chunk, self.lanes = self.tiling.chunk, self.batch * self.heads
+        self.chunks = tiles_in(self.steps, self.chunk)
+        self.blocks = self.lanes * self.chunks
         # What one kernel hands the next. Memories and their gradients would overflow float16.
         self.working_dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
-        self.largest_tile = 64 if q.dtype == torch.bfloat16 else 32
-        key_tile, value_tile = tile_for(self.keys, self.largest_tile), tile_for(self.values, self.largest_tile)
-        self.tiles = tiles_in(self.keys, key_tile), tiles_in(self.values, value_tile)
-        self.widths = {"KEYS": self.keys, "VALUES": self.values, "KEY_TILE": key_tile, "VALUE_TILE": value_tile}
+        self.sizes = {"steps": self.steps, "heads": self.heads, "CHUNK": self.chunk}
+        self.precision = card.float32_precision()
 
-    def state_or_zeros(self, fields: Sequence[Tensor | None]) -> list[Tensor]:
-        pairs = zip(fields, self.state_shapes, strict=False)
-        return [self.i.new_zeros(shape) if field is None else dense(field) for field, shape in pairs]
+    def densify(self) -> None:
+        self.q, self.k, self.v = (dense(x, self.q.dtype) for x in (self.q, self.k, self.v))
+        self.state = [dense(field) for field in self.state]
 
-    def per_block(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.q.new_empty(self.lanes, self.chunks, *shape, dtype=dtype)
+    def floats(self, *shape: int) -> Tensor:
+        return self.q.new_empty(shape, dtype=torch.float32)
+
+    def squares(self) -> Tensor:
+        return self.q.new_empty(self.blocks, self.chunk, self.chunk, dtype=self.working_dtype)
+
+    def empty_state(self) -> list[Tensor]:
+        return [self.floats(*(self.batch, self.heads, self.keys, self.values)[:rank]) for rank in (4, 3, 2)]
+
+    def empty_tape(self) -> tuple[Tensor, Tensor, Tensor]:
+        factors = self.floats(len(_Factors._fields), self.blocks, self.chunk)
+        return factors, self.floats(self.blocks), self.floats(self.blocks, self.keys)
+
+    def use_tape(self, factors: Tensor, keeps: Tensor, normalisers: Tensor) -> None:
+        self.factors, self.keeps, self.normalisers = _Factors(*factors), keeps, normalisers
+
+    def tiled(self, tiles: Tiles) -> dict[str, Any]:
+        """The arguments of a kernel that is tiled over keys and values."""
+        widths = {"KEYS": self.keys, "VALUES": self.values, "PRECISION": self.precision} | self.sizes
+        return widths | {
+            "KEY_TILE": tile_for(self.keys, tiles.first),
+            "VALUE_TILE": tile_for(self.values, tiles.second),
+        }
 
     def step(self) -> list[Tensor]:
-        results = [torch.empty_like(x) for x in (self.v, *self.state)]
-        inputs = self.q, self.k, self.v, self.i, self.f, *padding(self.q, self.lengths, self.resets), *self.state
-        run = launcher(mlstm_step.step, self.lanes, self.tiles[1])
-        run(*inputs, *results, self.heads, self.exp_forget, **self.widths)
+        results = [torch.empty_like(self.v), *self.empty_state()]
+        state = self.state or [torch.zeros_like(field) for field in results[1:]]
+        tiles = tile_for(self.keys, 128), tile_for(self.values, 32)
+        padded = dense(self.lengths, torch.int64), dense(self.resets, torch.bool)
+        inputs = self.q, self.k, self.v, dense(self.i), dense(self.f), *padded, *state
+        run = launcher(mlstm_step.step, self.lanes, tiles_in(self.values, tiles[1]))
+        run(*inputs, *results, self.heads, self.exp_forget, self.keys, self.values, *tiles)
         return results
 
-    def stabilise(self, factors: _Factors) -> Tensor:
-        """Fill in `factors` and return the last m."""
-        query_sums, key_sums, value_sums = (x.sum(3, dtype=torch.float32) for x in (self.q, self.k, self.v))
-        c, n, m = self.state
-        first_m = m + 0 * (c.sum((2, 3)) + n.sum(2)) if self.resumes else m  # NaN anywhere in the state marks its m.
-        last_m = torch.empty_like(m)
-        sums = dense(query_sums), dense(key_sums + value_sums)
-        inputs = self.i, self.f, *sums, *padding(self.q, self.lengths, self.resets), dense(first_m)
-        run = launcher(mlstm_gates.stabilise, self.lanes)
-        run(*inputs, last_m, *factors, self.steps, self.heads, self.exp_forget)
-        return last_m
+    def stabilise(self, last_m: Tensor) -> None:
+        """Fill in the factors."""
+        tiles = self.tiling.survey
+        inputs = self.q, self.k, self.v, dense(self.i), dense(self.f), *padding(self.q, self.lengths, self.resets)
+        widths = {"KEYS": self.keys, "VALUES": self.values, "TILE": tile_for(max(self.keys, self.values), tiles.first)}
+        run = launcher(mlstm_gates.survey, self.blocks, warps=tiles.warps)
+        run(*inputs, *self.factors[:_SURVEYED], EXP_FORGET=self.exp_forget, **widths, **self.sizes)
+        if self.state:  # NaN anywhere in the state marks its m.
+            c, n, m = self.state
+            first_m = m + 0 * (c.sum((2, 3)) + n.sum(2))
+        else:
+            first_m = torch.zeros_like(last_m)
+        run = launcher(mlstm_gates.stabilise, self.lanes, warps=1)
+        run(*self.factors, self.keeps, first_m, last_m, self.chunks, self.chunk)
 
-    def accumulate(
-        self, sources: Sequence[Tensor], first: Sequence[Tensor], last_m: Any = None, backward: Any = (None,) * 3
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Return c and n as each chunk finds them, and after the last."""
-        states = self.per_block(self.keys, self.values, dtype=self.working_dtype), self.per_block(self.keys)
-        last = [torch.empty_like(field) for field in first]
-        run = launcher(mlstm_chunks.accumulate, self.lanes * self.tiles[0] * self.tiles[1])
-        run(*sources, *first, *states, *last, last_m, *backward, self.steps, self.heads, **self.widths)
-        return states, last
+    def carry_memory(
+        self, sources: Sequence[Tensor], first: Any, last: Any, last_m: Any = None, forward_memories: Any = None
+    ) -> tuple[Tensor, Any]:
+        """Return the memory as each chunk finds it. Given `forward_memories`, also shares of the gradient of `keep`."""
+        tiles = self.tiling.carry if forward_memories is None else self.tiling.carry_back
+        sizes = self.tiled(tiles)
+        down, across = tiles_in(self.keys, sizes["KEY_TILE"]), tiles_in(self.values, sizes["VALUE_TILE"])
+        memories = self.q.new_empty(self.blocks, self.keys, self.values, dtype=self.working_dtype)
+        d_keeps = None if forward_memories is None else self.floats(self.blocks, across * self.keys)
+        run = launcher(mlstm_chunks.carry_memory, self.lanes * down * across, warps=tiles.warps, stages=tiles.stages)
+        run(*sources, self.keeps, first, memories, last, last_m, forward_memories, d_keeps, **sizes)
+        return memories, d_keeps
 
-    def remember(self, factors: _Factors, last_m: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        return self.accumulate((self.k, self.v, factors.writes, factors.writes, factors.keeps), self.state[:2], last_m)
+    def remember(self, last: Tensor | None = None, last_m: Tensor | None = None) -> Tensor:
+        first = self.state[0] if self.state else None
+        return self.carry_memory((self.k, self.v, self.factors.writes), first, last, last_m)[0]
 
-    def weigh(self, factors: _Factors, states: Sequence[Tensor], backward: Any = (None,) * 5) -> tuple[Tensor, Tensor]:
-        """Return `mixing` and `recall`."""
-        results = self.per_block(CHUNK, CHUNK, dtype=self.working_dtype), self.per_block(CHUNK)
-        inputs = self.q, self.k, self.v, *states, *factors[:4], factors.statuses
-        run = launcher(mlstm_chunks.weigh, self.lanes * self.chunks, warps=8)
-        run(*inputs, *results, *backward, self.steps, self.heads, **self.widths)
+    def carry_normaliser(self, sources: Sequence[Tensor], first: Any, each: Tensor, last: Tensor, last_m: Any) -> None:
+        tile = tile_for(self.keys, 32)
+        run = launcher(mlstm_chunks.carry_normaliser, self.lanes, tiles_in(self.keys, tile))
+        run(*sources, self.keeps, first, each, last, last_m, KEYS=self.keys, KEY_TILE=tile, **self.sizes)
+
+    def probe(self, d_h: Tensor, memories: Tensor) -> Tensor:
+        tiles = self.tiling.probe
+        sizes = self.tiled(tiles)
+        shares = tiles_in(self.values, sizes["VALUE_TILE"])
+        results = self.floats(self.blocks, shares, self.chunk)
+        run = launcher(mlstm_chunks.probe, self.blocks * shares, warps=tiles.warps, stages=tiles.stages)
+        run(self.q, d_h, memories, results, **sizes)
+        return results
+
+    def weigh(self, d_h: Any = None, probed: Any = None, gradients: Any = (None,) * 5) -> tuple[Tensor, Tensor]:
+        """Return `mixing` and `recall`. Given `d_h`, also fill in the `gradients`."""
+        tiles, factors = self.tiling.weigh if d_h is None else self.tiling.weigh_back, self.factors
+        results = self.squares(), self.floats(self.blocks, self.chunk)
+        gates = factors.log_inputs, factors.decays, factors.remainders, factors.cuts, factors.stabilisers
+        inputs = self.q, self.k, self.v, self.normalisers, *gates, factors.carries, factors.statuses
+        shares = 0 if probed is None else probed.shape[1]
+        run = launcher(mlstm_chunks.weigh, self.blocks, warps=tiles.warps, stages=tiles.stages)
+        run(*inputs, *results, d_h, probed, *gradients, PROBE_SHARES=shares, **self.tiled(tiles))
         return results
 
     def read(
         self,
-        factors: _Factors,
         within: tuple[Tensor, Tensor],
         across: tuple[Tensor, Tensor, Tensor],
         normaliser: Any = (None, None),
-        partner: Any = (None, None),
+        partner: Tensor | None = None,
         from_later: bool = False,
-    ) -> Tensor:
-        """Add the product `within` each chunk to the product `across` chunks, and to the normaliser's."""
-        result = torch.empty_like(within[1])
+    ) -> tuple[Tensor, Any]:
+        """Add the product `within` each chunk to the product `across` chunks, and to the normaliser's.
+
+        Given a `partner`, it also returns shares of the gradient of each step's log weight across chunks.
+        """
+        result, tiles = torch.empty_like(within[1]), self.tiling.read if partner is None else self.tiling.read_back
         inner, outer = across[1].shape[3], result.shape[3]
-        tiles = tile_for(inner, self.largest_tile), tile_for(outer, self.largest_tile)
-        warps = 8 if result.itemsize == 4 else 4  # With 4, float32 spills registers.
-        inputs = *within, *across, *normaliser, factors.statuses
-        run = launcher(mlstm_chunks.read, self.lanes * self.chunks * tiles_in(outer, tiles[1]), warps=warps)
-        run(*inputs, result, *partner, self.steps, self.heads, inner, outer, *tiles, from_later)
-        return result
+        widths = inner, outer, tile_for(inner, tiles.first), tile_for(outer, tiles.second)
+        shares = tiles_in(outer, widths[3])
+        d_weights = None if partner is None else self.floats(self.blocks, self.chunk, shares)
+        arrays = *within, *across, *normaliser, self.factors.statuses, result, partner, d_weights
+        run = launcher(mlstm_chunks.read, self.blocks * shares, warps=tiles.warps, stages=tiles.stages)
+        run(*arrays, self.steps, self.heads, *widths, from_later, self.chunk, self.precision)
+        return result, d_weights
 
-    def by_token(self, x: Tensor) -> Tensor:
-        """(B·H, chunks, CHUNK) as (B, T, H)."""
-        return x.view(-1, self.heads, self.chunks * CHUNK)[:, :, : self.steps].mT
+    def differentiate(self, within: Sequence[Tensor], d_writes: Tensor, d_keeps: Tensor, d_m: Tensor) -> list[Tensor]:
+        """The gradients of i and f."""
+        results, shares = [self.floats(*self.i.shape) for _ in range(2)], d_writes.shape[2]
+        inputs = dense(self.f), self.factors.cuts, self.factors.statuses, self.keeps, *within, d_writes, d_keeps
+        widths = {"WRITE_SHARES": shares, "WRITE_TILE": power_of_two(shares)}
+        run = launcher(mlstm_gates.differentiate, self.blocks)
+        run(*inputs, *results, d_m, EXP_FORGET=self.exp_forget, **widths, **self.sizes)
+        return results
 
 
-def empty_tape(exp_forget: bool, q: Tensor, *_: Any) -> _Factors:
-    blocks = q.shape[0] * q.shape[2], tiles_in(q.shape[1], CHUNK)
-    return _Factors(*(q.new_empty(shape, dtype=torch.float32) for shape in [(*blocks, CHUNK)] * 6 + [blocks]))
+def empty_tape(*arguments: Any) -> Sequence[Tensor]:
+    return _Call(*arguments).empty_tape()
 
 
 def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     call = _Call(*arguments)
-    with torch.cuda.device_of(call.q):
-        if call.steps == 1 and not training:
-            return call.step(), ()
-        factors = empty_tape(*arguments)
-        m = call.stabilise(factors)
-        states, last = call.remember(factors, m)
-        mixing, recall = call.weigh(factors, states)
-        h = call.read(factors, (mixing, call.v), (recall, call.q, states[0]))
-    return (h, *last, m), factors if training else ()
+    call.densify()
+    if call.steps == 1 and not training:
+        return call.step(), ()
+    tape, (c, n, m) = call.empty_tape(), call.empty_state()
+    call.use_tape(*tape)
+    call.stabilise(m)
+    memories = call.remember(c, m)
+    call.carry_normaliser((call.k, call.factors.writes), call.state[1] if call.state else None, call.normalisers, n, m)
+    mixing, recall = call.weigh()
+    h, _ = call.read((mixing, call.v), (recall, call.q, memories))
+    return (h, c, n, m), tape if training else ()
 
 
 def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[bool], *arguments: Any) -> list[Any]:
-    call, factors = _Call(*arguments), _Factors(*map(dense, tape))
-    q, k, v, write = call.q, call.k, call.v, factors.writes
+    call = _Call(*arguments)
+    call.densify()
+    call.use_tape(*map(dense, tape))
+    q, k, v, n, write = call.q, call.k, call.v, call.normalisers, call.factors.writes
     d_h = torch.zeros_like(v) if gradients[0] is None else dense(gradients[0], v.dtype)
-    d_products = call.per_block(CHUNK, CHUNK, dtype=call.working_dtype)
-    n_recall, d_i, d_log_f = (call.per_block(CHUNK) for _ in range(3))
-    d_keep, d_write = call.per_block(call.tiles[0] * call.tiles[1]), call.per_block(CHUNK, call.tiles[0])
-    with torch.cuda.device_of(q):
-        (c, n), _ = call.remember(factors, call.state[2])
-        mixing, recall = call.weigh(factors, (c, n), (d_h, d_products, n_recall, d_i, d_log_f))
-        sources, d_last = (q, d_h, recall, n_recall, factors.keeps), call.state_or_zeros(gradients[1:3])
-        (d_c, d_n), d_first = call.accumulate(sources, d_last, backward=(c, n, d_keep))
-        d_q = call.read(factors, (d_products, k), (recall, d_h, c), (n_recall, n))
-        d_k = call.read(factors, (d_products, q), (write, v, d_c), (write, d_n), (k, d_write), from_later=True)
-        d_v = call.read(factors, (mixing, d_h), (write, k, d_c), from_later=True)
+    d_products, (n_recall, *d_within) = call.squares(), call.floats(4, call.blocks, call.chunk)
+    d_first, d_n = call.empty_state(), torch.empty_like(n)
 
-    # Across chunks, a forget gate scales the kept state and the writes of the steps before it.
-    d_write = d_write.sum(3)
-    d_log_f += d_keep.sum(2, keepdim=True) + functional.pad(d_write[..., :-1].cumsum(2), (1, 0))
-    status = call.by_token(factors.statuses)
-    sound, otherwise = status == mlstm_gates.SOUND.value, torch.where(status == mlstm_gates.PADDING.value, 0, nan)
-    d_log_f = call.by_token(d_log_f)
-    d_f = d_log_f if call.exp_forget else d_log_f * torch.sigmoid(-call.f)
-    d_i, d_f = (torch.where(sound, x, otherwise) for x in (call.by_token(d_i + d_write), d_f))
-    # The first m enters only through its sum with the first log forget gate, even in a row that is all padding.
-    d_m = torch.where(sound[:, 0], d_log_f[:, 0], d_log_f[:, 0] + otherwise[:, 0])
-    return [d_q, d_k, d_v, d_i, d_f, None, None, *d_first, d_m][: len(needed)]
+    c = call.remember()
+    mixing, recall = call.weigh(d_h, call.probe(d_h, c), (d_products, n_recall, *d_within))
+    d_q, _ = call.read((d_products, k), (recall, d_h, c), (n_recall, n))
+    d_c, d_keeps = call.carry_memory((q, d_h, recall), dense(gradients[1]), d_first[0], forward_memories=c)
+    del c
+    call.carry_normaliser((q, n_recall), dense(gradients[2]), d_n, d_first[1], None)
+    d_k, d_writes = call.read((d_products, q), (write, v, d_c), (write, d_n), k, from_later=True)
+    d_v, _ = call.read((mixing, d_h), (write, k, d_c), from_later=True)
+    d_gates = call.differentiate(d_within, d_writes, d_keeps.sum(1) + (d_n * n).sum(1), d_first[2])
+    return [d_q, d_k, d_v, *d_gates, None, None, *d_first][: len(needed)]

@@ -18,8 +18,11 @@ def step(
     SCALE: tl.constexpr = KEYS**-0.5
     lane, leads = tl.program_id(0).to(tl.int64), tl.program_id(1) == 0
     values = tl.program_id(1) * VALUE_TILE + tl.arange(0, VALUE_TILE)
-    real = tl.load(lengths + lane // heads) > 0
-    remembers = tl.load(resets + lane // heads, real, 0) == 0
+    real, remembers = lane >= 0, lane >= 0
+    if lengths is not None:
+        real = tl.load(lengths + lane // heads) > 0
+    if resets is not None:
+        remembers = tl.load(resets + lane // heads, real, 0) == 0
 
     i, log_f = tl.load(input_gates + lane), tl.load(forget_gates + lane)
     if not EXP_FORGET:

@@ -22,8 +22,8 @@ _SPELLINGS = {
     "where": "tl.where({} != 0, {}, {})",
     **{name: f"{name}({{}}, {{width}})" for name in REDUCTIONS},
     "sqrt": "tl.sqrt_rn({})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "exp", "floor", "log")},
-    **{name: f"{name}({{}})" for name in ("expm1", "log1p", "logsigmoid", "sigmoid", "tanh")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "erf", "floor", "log")},
+    **{name: f"{name}({{}})" for name in ("exp", "expm1", "log1p", "logsigmoid", "sigmoid", "tanh")},
     **{name: f"{name}({{}}, {{}})" for name in ("maximum", "minimum")},
 }
 

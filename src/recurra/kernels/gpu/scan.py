@@ -5,6 +5,7 @@ The products that span all of time, with the input weights and for the weights' 
 
 from collections.abc import Sequence
 from math import inf
+from operator import index
 from typing import Any
 
 import torch
@@ -13,25 +14,13 @@ from torch.nn import functional
 
 from recurra.kernels.arguments import ScanInputs, ScanOptions, head_width
 from recurra.kernels.gpu import scan_kernels
-from recurra.kernels.gpu.launching import (
-    ON_CHIP_BYTES,
-    dense,
-    head_bytes,
-    launcher,
-    operand_dtype,
-    padding,
-    tile_for,
-    tiles_in,
-)
+from recurra.kernels.gpu.launching import card_of, dense, launcher, padding, tiles_in
 from recurra.kernels.gpu.programs import device_function
+from recurra.kernels.gpu.scan_tiling import ROWS, choose_precision, choose_tiling, operand_dtype, sums_over_units
 from recurra.kernels.program import Program
 from recurra.kernels.reference.sequences import fill_padding, reverse_resets, without_autocast
-
-# Past this size of one head's weights, a program takes longer to read them than Python takes to launch a step.
-STREAMED_BYTES = 2 << 20
-# The next step's inputs are fetched ahead into shared memory, if they and the weights fit in this much.
-PREFETCH_BYTES = 80 << 10
-ROWS = scan_kernels.ROWS.value
+from recurra.kernels.traced import REGISTRY, TracedCell
+from recurra.torch_internals import constant_to_dynamo
 
 
 class _Call:
@@ -41,9 +30,9 @@ class _Call:
         (self.cell, self.heads, self.reverse, self.clip, every_field), self.inputs, self.x = options, inputs, inputs.x
         self.width, self.dtype = head_width(options, inputs), operand_dtype(options.cell, inputs.x.dtype)
         self.shown = len(self.cell.initial) if every_field else 1
-        self.weight_bytes = head_bytes(self.cell, self.width, self.x.dtype)
-        self.resident = self.weight_bytes <= ON_CHIP_BYTES
-        self.tile = tile_for(self.width, 128 if self.resident else 64)
+        self.card = card_of(self.x.device)
+        self.precision = choose_precision(self.card, self.cell)
+        self.tiling = choose_tiling(self.card, self.cell, self.width, self.dtype, self.precision)
 
     def per_step(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.x.new_empty(*self.x.shape[:2], self.heads, count, self.width, dtype=dtype)
@@ -62,15 +51,17 @@ class _Call:
     def launch(self, kernel: Any, program: Program, turns: int, carried: Tensor, **arguments: Any) -> list[Tensor]:
         """Run `kernel` for `turns` steps, and return the fields that it leaves in `carried`."""
         cell, x, width, (batch, steps) = self.cell, self.x, self.width, self.x.shape[:2]
-        weight_bytes, resident, tile = self.weight_bytes, self.resident, self.tile
-        tiles = tiles_in(width, tile)
-        # Programs cannot wait for each other, so those that share a head's weights take one step a launch.
-        stepwise = not resident and (steps == 1 or weight_bytes > STREAMED_BYTES)
-        shares, stride = tiles if resident or stepwise else 1, 1 if stepwise else turns
-        step_bytes = (cell.forward.inputs + 1) * ROWS * tile * 4
+        tiling = self.tiling
+        groups, shares = tiles_in(batch, ROWS) * self.heads, tiles_in(width, tiling.tile)
+        # Programs may wait for each other only if all are running, which a cooperative launch ensures. Its groups go in
+        # waves that fit the card. If not even one fits, the end of a launch is the barrier.
+        cooperative = not tiling.whole and steps > 1 and 1 < shares <= self.card.multiprocessors
+        wave = self.card.multiprocessors // shares if cooperative else groups
+        stride = turns if tiling.whole or cooperative or shares == 1 else 1
+        counters = (groups, scan_kernels.COUNTER_STRIDE.value)
         lengths, resets = padding(x, self.inputs.lengths, self.inputs.resets)
         if self.reverse and self.inputs.resets is not None:
-            resets = dense(reverse_resets(self.inputs.resets, self.inputs.lengths), torch.int8)
+            resets = dense(reverse_resets(self.inputs.resets, self.inputs.lengths), torch.bool)
         units = (
             None
             if self.inputs.unit_params is None
@@ -83,12 +74,11 @@ class _Call:
             "resets": resets,
             "masks": dense(self.inputs.masks),
             "feedback_mask": dense(self.inputs.feedback_mask),
-            "carried": carried,
+            "arrivals": None if tiling.whole else x.new_zeros(counters, dtype=torch.int64),
             "batch": batch,
             "steps": steps,
             "heads": self.heads,
             "reverse": int(self.reverse),
-            "tiles": tiles // shares,
             "PROGRAM": device_function(program),
             "INITIAL": cell.initial,
             "INPUTS": cell.input_terms,
@@ -98,23 +88,35 @@ class _Call:
             "MASKS": cell.masks,
             "SHOWN": self.shown,
             "WIDTH": width,
-            "TILE": tile,
-            "DEPTH": 16 if cell.recurrent_terms > 4 or self.dtype.itemsize == 4 else 64,
-            "RESIDENT": resident,
-            "PREFETCH": resident and weight_bytes + step_bytes <= PREFETCH_BYTES,
+            "PRECISION": self.precision,
+            "TILE": tiling.tile,
+            "WHOLE": tiling.whole,
+            "HELD": tiling.held,
+            "SLICES": tiling.slices,
+            "DEPTH": tiling.depth,
+            "STAGES": tiling.stages,
         }
-        run = launcher(kernel, tiles_in(batch, ROWS) * self.heads, shares, warps=8 if tile >= 64 else 4)
-        with torch.cuda.device_of(x):
+        options = {"launch_cooperative_grid": True} if cooperative else {}
+        for first_group in range(0, groups, wave):
+            run = launcher(kernel, min(wave, groups - first_group), shares, warps=tiling.warps, **options)
             for first in range(0, turns, stride):
-                run(**arguments, first=first, last=first + stride)
+                run(carried, **arguments, first=first, last=first + stride, first_group=first_group)
         return [field.flatten(1).clone(memory_format=torch.contiguous_format) for field in carried[turns % 2].unbind(2)]
 
 
 def accepts(options: ScanOptions, inputs: ScanInputs[Tensor]) -> bool:
     """A sum over a head's units needs them all in one tile."""
-    call = _Call(options, inputs)
-    sums_rows = options.cell.forward.width or options.cell.backward.width
-    return inputs.projection is None and not (sums_rows and call.width > call.tile)
+    cell, x = options.cell, inputs.x
+    if inputs.projection is not None:
+        return False
+    return not sums_over_units(cell) or _is_one_tile(cell.key, index(head_width(options, inputs)), x.dtype, x.device)
+
+
+@constant_to_dynamo
+def _is_one_tile(cell_key: str, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    card, cell = card_of(device), REGISTRY[cell_key]
+    assert isinstance(cell, TracedCell)
+    return width <= choose_tiling(card, cell, width, operand_dtype(cell, dtype), choose_precision(card, cell)).tile
 
 
 def empty_tape(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, Tensor]:

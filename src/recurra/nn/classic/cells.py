@@ -21,10 +21,11 @@ from recurra.nn.classic.drop_in import (
 from recurra.nn.classic.layers import CELLS
 from recurra.nn.stack import one_state
 from recurra.ops.checks import state_fields
+from recurra.torch_internals import may_autocast
 
 
 def _forward(module: Any, cell: TracedCell | None, input: Tensor, hx: Any) -> Any:
-    if cell is None or not module.hidden_size or torch_is_better(cell, module.hidden_size, input):
+    if cell is None or not module.hidden_size or torch_is_better(input):
         return module._original.forward(module, input, hx)
     if type(input) is not Tensor and isinstance(input, Proxy):
         return as_fx_leaf(module, input, hx)
@@ -38,7 +39,7 @@ def _forward(module: Any, cell: TracedCell | None, input: Tensor, hx: Any) -> An
         results = step(module, cell, input, state, weights)
     except (TypeError, ValueError) as refusal:
         return ask_torch(lambda *arguments: module._original.forward(module, *arguments), input, hx, refusal)
-    if input.dtype is not torch.float32 or torch._C._is_any_autocast_enabled():
+    if input.dtype is not torch.float32 or may_autocast():
         results = with_torch_dtypes(module, input, state, weights[0], results)
     return results[0] if len(results) == 1 else (results[0], results[1])
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves
 
-from recurra.kernels.traced import TracedCell
 from recurra.nn.stack import result_dtype
-from recurra.ops import backends, gpu_route
+from recurra.ops import backends
 from recurra.ops.modes import PLAIN, is_traced, is_transformed
+from recurra.torch_internals import constant_to_dynamo, tree_leaves
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _EqualToOriginal(ABCMeta):
@@ -103,7 +102,7 @@ def zero_state(module: Any, *leading: int) -> Any:
     return (h, weight.new_zeros(*leading, module.hidden_size)) if isinstance(module, nn.LSTM | nn.LSTMCell) else h
 
 
-def torch_is_better(cell: TracedCell, width: int, input: Any) -> bool:
+def torch_is_better(input: Any) -> bool:
     """Whether torch.nn's own `forward` should take a call that has no lengths or resets."""
     x = input.data if isinstance(input, PackedSequence) else input
     if type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu and not (is_traced() or backends.unavailable):
@@ -114,13 +113,11 @@ def torch_is_better(cell: TracedCell, width: int, input: Any) -> bool:
         return not is_transformed()
     if is_transformed() or not x.numel() or x.is_meta or not (x.is_floating_point() or x.is_complex()):
         return False
-    if x.dtype not in _KERNEL_DTYPES:
+    if x.dtype not in KERNEL_DTYPES:
         return not torch.compiler.is_compiling() or x.is_complex()
     if backends.requested_backend() or torch.compiler.is_compiling():
         return False
-    if type(x) not in PLAIN or backends.backend_for(x) == "reference":
-        return True
-    return not x.is_cpu and (x is not input or gpu_route.is_too_wide(cell, width, x))
+    return type(x) not in PLAIN or backends.backend_for(x) != "cpu"
 
 
 def as_fx_leaf(module: nn.Module, input: Proxy, hx: Any, **padding: Any) -> Proxy:
@@ -153,11 +150,9 @@ def with_torch_dtypes(module: Any, x: Tensor, state: Sequence[Any], weight: Tens
     return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
+@constant_to_dynamo
 def _probed_dtypes(*settings: Any) -> Sequence[torch.dtype]:
     return _probe(*settings)
-
-
-_probed_dtypes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

@@ -14,6 +14,7 @@ from torch.types import Device
 from recurra.equations import cells
 from recurra.kernels.reference.sequences import is_exporting, keeps_loop
 from recurra.kernels.traced import Variant, trace_cell
+from recurra.nn.classic import on_gpu
 from recurra.nn.classic.drop_in import (
     DropIn,
     Overridable,
@@ -28,6 +29,7 @@ from recurra.nn.masks import Noise
 from recurra.nn.stack import LAYER_OPTIONS, call_layer, one_state, output_size, scan_layers
 from recurra.ops.checks import Lengths, state_fields
 from recurra.ops.stack import RunScan, check_weights, stack
+from recurra.torch_internals import may_autocast
 
 CELLS = {
     "RNN_TANH": trace_cell(cells.TanhRNN),
@@ -72,7 +74,7 @@ def run_layers(
         noise, cell = layer._recurra_noise
         options, run_scan = (cell, *options[1:]), noise.before(run_scan)
     results = scan_layers(layer, options, x, state, weights, lengths, resets, run_scan)
-    if x.dtype is torch.float32 and not torch._C._is_any_autocast_enabled():
+    if x.dtype is torch.float32 and not may_autocast():
         return results
     return with_torch_dtypes(layer, x, state, weights[0], results)
 
@@ -86,8 +88,13 @@ def _exports_any_length(layer: Any, input: Any) -> bool:
 
 def _forward(layer: Any, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None) -> Any:
     plain = lengths is None and resets is None and not (layer._recurra_noise and layer.training)
-    if plain and torch_is_better(CELLS[layer.mode], layer.hidden_size, input) and not _exports_any_length(layer, input):
-        return layer._original.forward(layer, input, hx)
+    if plain and torch_is_better(input) and not _exports_any_length(layer, input):
+        if not on_gpu.is_ordinary(input):
+            return layer._original.forward(layer, input, hx)
+        if not on_gpu.triton_leads(layer, input):
+            if not torch.is_grad_enabled() or (layer.training and layer.dropout and layer.num_layers > 1):
+                return layer._original.forward(layer, input, hx)
+            return on_gpu.with_every_derivative(layer, _options(layer), _weights(layer), input, hx)
     try:
         results = call_layer(layer, run_layers, input, hx, lengths, resets)
     except (TypeError, ValueError) as refusal:
