@@ -20,11 +20,9 @@ class Card(NamedTuple):
         """Triton uses none before Ampere."""
         return self.capability >= (8, 0)
 
-    def float32_precision(self, may_round: bool = True) -> str:
-        """How `tl.dot` multiplies float32. Three TF32 products of high and low parts are as exact as one in float32."""
-        if not self.has_tensor_cores:
-            return "ieee"
-        return "tf32" if may_round and allows_tf32() else "tf32x3"
+    def float32_precision(self) -> str:
+        """How `tl.dot` multiplies float32."""
+        return "tf32" if self.has_tensor_cores and allows_tf32() else "ieee"
 
 
 # Triton's interpreter runs one program at a time.

@@ -149,6 +149,6 @@ def backward(gradients: Sequence[Any], tape: Any, needed: Any, *arguments: Tenso
     map_shares, gate_shares = (x.new_empty(grid[0], *shape, dtype=torch.float32) for shape in shapes)
     for source, d_source, first, count in ((convolved, d_inputs[0], 0, 2), (x, d_inputs[1], 2, 1)):
         arrays = source, tuple(weights), gate_weight, tuple(d_results), d_gates, d_source, map_shares, gate_shares
-        launcher(_backward, *grid)(*arrays, FIRST=first, COUNT=count, **sizes)
+        launcher(_backward, *grid, warps=8)(*arrays, FIRST=first, COUNT=count, **sizes)
     d_gate_bias = d_gates.view(-1, gates).sum(0, dtype=torch.float32)
     return [*d_inputs, *map_shares.sum(0), gate_shares.sum(0), d_gate_bias]

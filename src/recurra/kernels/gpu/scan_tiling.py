@@ -55,15 +55,22 @@ def operand_dtype(cell: TracedCell, dtype: torch.dtype) -> torch.dtype:
 
 
 def choose_precision(card: Card, cell: TracedCell) -> str:
-    """How they multiply float32. A cell that needs its head in one tile has no room for each weight in two parts."""
-    return "ieee" if sums_over_units(cell) else card.float32_precision(may_round=not _has_corner(cell))
+    """How they multiply float32.
+
+    Over the short sums of one step, three TF32 products of high and low parts are as exact as one in float32. A cell
+    that needs its head in one tile has no room for both parts.
+    """
+    if card.float32_precision() == "tf32" and not _has_corner(cell):
+        return "tf32"
+    return "tf32x3" if card.has_tensor_cores and not sums_over_units(cell) else "ieee"
 
 
 @cache
 def choose_tiling(card: Card, cell: TracedCell, width: int, dtype: torch.dtype, precision: str) -> Tiling:
     """For operands of `dtype`, which if it is float32 are multiplied at `precision`."""
     copies = 2 if dtype == torch.float32 and precision == "tf32x3" else 1  # A high and a low part.
-    link_bytes = cell.recurrent_terms * dtype.itemsize  # Of the weights from one unit to another.
+    itemsize = dtype.itemsize if card.has_tensor_cores else 4
+    link_bytes = cell.recurrent_terms * itemsize  # Of the weights from one unit to another.
     room, tile = card.shared_memory - SPARE_BYTES, tile_for(width, 128)
     weight_bytes = link_bytes * max(tile, power_of_two(width)) ** 2
     if weight_bytes <= WHOLE_BYTES and (needed := copies * (weight_bytes + link_bytes * ROWS * tile)) <= room:

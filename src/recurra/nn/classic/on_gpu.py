@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra.nn.classic.drop_in import KERNEL_DTYPES, zero_state
+from recurra.nn.classic.drop_in import KERNEL_DTYPES
 from recurra.ops.autograd import gradients_through
 from recurra.ops.backends import backend_for
 from recurra.ops.modes import PLAIN, is_traced
@@ -39,8 +39,7 @@ def with_every_derivative(layer: Any, options: tuple, weights: Sequence[Tensor],
         hx = tree_map_only(Tensor, lambda field: field.unsqueeze(1), hx)
         y, final = with_every_derivative(layer, options, weights, x.unsqueeze(batch_axis), hx)
         return y.squeeze(batch_axis), tree_map_only(Tensor, lambda field: field.squeeze(1).clone(), final)
-    count = layer.num_layers * (2 if layer.bidirectional else 1)
-    state = zero_state(layer, count, x.shape[batch_axis]) if hx is None else hx
+    state = _zero_state(layer, x) if hx is None else hx
     layer.check_forward_args(x, state, None)
     fields, incoming = [state] if isinstance(state, Tensor) else state, _Incoming()
     x, *rest = _Entry.apply(options, incoming, x, *fields, *weights)
@@ -48,6 +47,11 @@ def with_every_derivative(layer: Any, options: tuple, weights: Sequence[Tensor],
     settings = layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first
     y, *final = _Exit.apply(incoming, *TORCH_OPERATORS[options[0].cell](x, state, rest[len(fields) :], *settings))
     return y, final[0] if len(final) == 1 else tuple(final)
+
+
+def _zero_state(layer: Any, x: Tensor) -> Any:
+    h = x.new_zeros(layer.get_expected_hidden_size(x, None))
+    return (h, x.new_zeros(layer.get_expected_cell_size(x, None))) if layer.mode == "LSTM" else h
 
 
 class _Incoming:
