@@ -1,9 +1,12 @@
 import math
+import sys
+from functools import partialmethod
 
 import datasets
 import lm_eval
 import pytest
 import torch
+from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.config.evaluate_config import EvaluatorConfig
 from lm_eval.tasks import TaskManager
@@ -111,3 +114,23 @@ def test_the_command_lines_defaults_work_without_cuda_and_yield_to_the_models_ar
     assert HarnessModel.create_from_arg_obj({"pretrained": str(tmp_path)}, defaults).model.head.weight.is_cpu
     arguments = f"pretrained={tmp_path},device=cpu,batch_size=8,dtype=auto"
     assert HarnessModel.create_from_arg_string(arguments, defaults).batch_size == 8
+
+
+def test_the_documented_command_runs_on_a_cpu(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    # Listing the harness's own tasks would take most of the time.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
+    monkeypatch.chdir(tmp_path)
+    recurra.save(model, "my-model")
+    (tmp_path / "rows.py").write_text(
+        "import datasets\ndef load(**_): return {'test': datasets.Dataset.from_list([{'text': 'One two.'}])}"
+    )
+    (tmp_path / "read.yaml").write_text(
+        "{task: read, custom_dataset: !function rows.load, test_split: test, output_type: loglikelihood_rolling,"
+        " doc_to_text: '', doc_to_target: text, metric_list: [{metric: bits_per_byte}]}"
+    )
+    arguments = "--model recurra --model_args pretrained=my-model --tasks read.yaml --batch_size auto"
+    monkeypatch.setattr(sys, "argv", ["harness", *arguments.split()])
+    cli_evaluate()
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "bits_per_byte" in line)
+    assert float(row.split("|")[7]) == pytest.approx(-score(model, "", "One two.") / 8 / math.log(2), abs=1e-3)
