@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from recurra.torch_internals import constant_to_dynamo, is_jit_tracing, scan_operators, tree_leaves, tree_map_only
+from recurra.torch_internals import constant_to_dynamo, scan_operators, tree_leaves, tree_map_only
 
 # Takes the state's fields, one step of each sequence, and the constants. Returns the output and the new fields.
 type Step = Callable[..., Sequence[Tensor]]
@@ -65,7 +65,7 @@ def keeps_loop(steps: int) -> bool:
 
 def pin_length(x: Tensor) -> Tensor:
     """`x`. If a traced graph is unrolled over its length, this step fails at any other."""
-    if not (is_jit_tracing() or is_exporting()) or keeps_loop(x.shape[1]):
+    if not (torch.jit.is_tracing() or is_exporting()) or keeps_loop(x.shape[1]):
         return x
     return torch.cat([x, x.new_zeros(1, int(x.shape[1]), *x.shape[2:])])[:-1]
 
