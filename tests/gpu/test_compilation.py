@@ -12,7 +12,11 @@ from tests.gpu.cases import CASES
 # Compiling is slow, so the smaller cards get the cases that come nearest to their limits.
 @pytest.mark.parametrize(
     ("capability", "cases"),
-    [(90, list(CASES)), (89, ["slstm-384-bfloat16", "sums-and-masks"]), (75, ["slstm-64-bfloat16", "slstm-64-float32"])],
+    [
+        (90, list(CASES)),
+        (89, ["slstm-384-bfloat16", "sums-and-masks"]),
+        (75, ["slstm-64-bfloat16", "slstm-64-float32"]),
+    ],
     ids=["H100", "RTX 4090", "T4"],
 )
 def test_every_kernel_compiles_once_and_fits_in_shared_memory(capability, cases):
