@@ -2,6 +2,7 @@ import gc
 import shutil
 import signal
 import tempfile
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -215,8 +216,10 @@ def test_a_run_closes_its_files_before_it_deletes_them(
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     options = NEW | ({"out": out, "resume": True} if kept else {})
-    if interrupted:
-        train_until(book, event=lambda: signal.raise_signal(signal.SIGINT), error=KeyboardInterrupt, **options)
+    if interrupted and kept:
+        train_until(book, **options)
+    elif interrupted:  # With nothing to save, Ctrl-C acts at once.
+        train_until(book, event=Mock(side_effect=KeyboardInterrupt), error=KeyboardInterrupt, **options)
     train(book, **options)
     assert like_windows == []
     assert [path for path in tmp_path.rglob("*") if path.is_dir()] == [out] * kept
