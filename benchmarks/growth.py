@@ -4,7 +4,6 @@ Each job is prepared, and then measured in a forked process on one thread. Memor
 """
 
 import multiprocessing
-import re
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ import pandas as pd
 import torch
 
 import recurra
+from benchmarks.memory import peak_bytes
 from recurra import language
 
 RANDOM = np.random.default_rng(0)
@@ -85,14 +85,10 @@ JOBS = [
 ]
 
 
-def peak_megabytes():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def measure(job, results):
-    before, start = peak_megabytes(), time.process_time()
+    before, start = peak_bytes(), time.process_time()
     job()
-    results.put(f"{time.process_time() - start:.2f} s, {peak_megabytes() - before:.0f} MB")
+    results.put(f"{time.process_time() - start:.2f} s, {(peak_bytes() - before) / 2**20:.0f} MB")
 
 
 def in_own_process(prepare, size):

@@ -1,15 +1,15 @@
-"""Peak memory while loading an xLSTM of a billion parameters: `python benchmarks/load_memory.py`.
+"""Peak memory while loading an xLSTM of a billion parameters: `python -m benchmarks.load_memory`.
 
 transformers writes the checkpoint. It takes 12 GB of temporary disk space, and runs on Linux or macOS.
 """
 
-import resource
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-# PyTorch is imported only in child processes, which would otherwise inherit this one's peak.
+from benchmarks.memory import peak_bytes
+
+# PyTorch is imported only in child processes, so that this one holds no memory.
 SOURCES = {"sharded": "transformers folder, sharded", "pickled.pt": "torch.save file", "ours": "recurra folder"}
 
 
@@ -27,10 +27,6 @@ def write_checkpoints(folder):
     torch.save(model.state_dict(), folder / "pickled.pt")
     del model
     recurra.save(recurra.load(folder / "sharded"), folder / "ours")
-
-
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def measure(path, dtype):

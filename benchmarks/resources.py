@@ -1,7 +1,6 @@
 """Peak memory and start-up time, each measured in a process of its own."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import torch
 import recurra
 from benchmarks import models
 from benchmarks.measure import Result
+from benchmarks.memory import peak_bytes
 
 _TIME_FIRST_STEP = """
 import time, torch, recurra
@@ -33,19 +33,15 @@ def _training_megabytes(library, steps):
     model = models.paper(256, 4, steps=steps) if library == "official" else None
     model = model or recurra.LanguageModel(models.VOCABULARY, recurra.xLSTM(256, 4))
     step = models.train_step(model, torch.randint(models.VOCABULARY, (8, steps)))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     for _ in range(3):
         step()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    return (peak_bytes() - before) / 2**20
 
 
 def memory():
     def peak(library, steps):
-        # Through a shell, since a child starts with its parent's peak.
-        command = f'"{sys.executable}" -m benchmarks.resources {library} {steps}; true'
-        return float(subprocess.run(command, shell=True, check=True, capture_output=True).stdout)
+        return float(_python("-m", "benchmarks.resources", library, steps))
 
     peak("ours", 8)  # Fills the cache of kernels.
     ours = {steps: peak("ours", steps) for steps in (256, 512, 1024)}
