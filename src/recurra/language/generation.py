@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from random import Random
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import torch
@@ -20,41 +20,34 @@ from recurra.nn.state import map_state
 
 
 @overload
-def generate(model: LanguageModel, prompts: str = "", **options: Any) -> str: ...
+def generate(  # type: ignore[overload-overlap]  # A text is also a sequence of texts.
+    model: LanguageModel,
+    prompts: str = ...,
+    *,
+    max_tokens: int = ...,
+    temperature: float = ...,
+    top_k: int | None = ...,
+    top_p: float = ...,
+    repetition_penalty: float = ...,
+    seed: int | None = ...,
+    stop: str | Sequence[str] = ...,
+) -> str: ...
 @overload
-def generate(model: LanguageModel, prompts: Sequence[str], **options: Any) -> list[str]: ...
-def generate(model: LanguageModel, prompts: str | Sequence[str] = "", **options: Any) -> str | list[str]:
-    """The continuation of a prompt, or of each of a batch of prompts of any lengths. Takes the options of `stream`."""
-    if isinstance(prompts, str):
-        return "".join(stream(model, prompts, **options))
-    if not isinstance(prompts, Iterable) or not all(isinstance(prompt, str) for prompt in prompts):
-        raise TypeError("generate takes a text or a list of texts; for token ids, pass model.tokenizer.decode(ids)")
-    pieces: list[list[str]] = [[] for _ in prompts]
-    for row, piece in _continue(model, prompts, **options):
-        pieces[row].append(piece)
-    return ["".join(row) for row in pieces]
-
-
-def stream(model: LanguageModel, prompt: str = "", **options: Any) -> Iterator[str]:
-    """The continuation of a prompt in pieces, each as soon as it is whole characters and cannot be a stop text.
-
-    Args:
-        max_tokens: At most this many new tokens (500).
-        temperature: Below 1 is safer and above 1 wilder; 0 always takes the likeliest token (0.8).
-        top_k: Draw only from this many likeliest tokens.
-        top_p: Draw only from the likeliest tokens that hold this much probability.
-        repetition_penalty: Above 1 makes each of the last 64 tokens less likely to come again; 1.1 to 1.3 is usual.
-        seed: Makes the draws repeat.
-        stop: A text, or several; generation ends before the first to appear, or at the tokenizer's end mark.
-    """
-    if not isinstance(prompt, str):
-        raise TypeError(f"stream takes one text, got a {type(prompt).__name__}; generate takes a list of texts")
-    return (piece for _, piece in _continue(model, [prompt], **options))
-
-
-def _continue(
+def generate(
     model: LanguageModel,
     prompts: Sequence[str],
+    *,
+    max_tokens: int = ...,
+    temperature: float = ...,
+    top_k: int | None = ...,
+    top_p: float = ...,
+    repetition_penalty: float = ...,
+    seed: int | None = ...,
+    stop: str | Sequence[str] = ...,
+) -> list[str]: ...
+def generate(
+    model: LanguageModel,
+    prompts: str | Sequence[str] = "",
     *,
     max_tokens: int = 500,
     temperature: float = 0.8,
@@ -63,9 +56,50 @@ def _continue(
     repetition_penalty: float = 1.0,
     seed: int | None = None,
     stop: str | Sequence[str] = (),
-) -> Iterator[tuple[int, str]]:
-    """Check the options and read the prompts now; the iterator then yields (row, piece)."""
+) -> str | list[str]:
+    """The continuation of a prompt, or of each of a batch of prompts of any lengths. `stream` explains the options."""
     decoding = Decoding(Sampler(temperature, top_k, top_p, repetition_penalty), max_tokens, seed, stop)
+    if isinstance(prompts, str):
+        return "".join(piece for _, piece in _continue(model, [prompts], decoding))
+    if not isinstance(prompts, Iterable) or not all(isinstance(prompt, str) for prompt in prompts):
+        raise TypeError("generate takes a text or a list of texts; for token ids, pass model.tokenizer.decode(ids)")
+    pieces: list[list[str]] = [[] for _ in prompts]
+    for row, piece in _continue(model, prompts, decoding):
+        pieces[row].append(piece)
+    return ["".join(row) for row in pieces]
+
+
+def stream(
+    model: LanguageModel,
+    prompt: str = "",
+    *,
+    max_tokens: int = 500,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+) -> Iterator[str]:
+    """The continuation of a prompt in pieces, each as soon as it is whole characters and cannot be a stop text.
+
+    Args:
+        max_tokens: At most this many new tokens.
+        temperature: Below 1 is safer and above 1 wilder; 0 always takes the likeliest token.
+        top_k: Draw only from this many likeliest tokens.
+        top_p: Draw only from the likeliest tokens that hold this much probability.
+        repetition_penalty: Above 1 makes each of the last 64 tokens less likely to come again; 1.1 to 1.3 is usual.
+        seed: Makes the draws repeat.
+        stop: A text, or several; generation ends before the first to appear, or at the tokenizer's end mark.
+    """
+    if not isinstance(prompt, str):
+        raise TypeError(f"stream takes one text, got a {type(prompt).__name__}; generate takes a list of texts")
+    decoding = Decoding(Sampler(temperature, top_k, top_p, repetition_penalty), max_tokens, seed, stop)
+    return (piece for _, piece in _continue(model, [prompt], decoding))
+
+
+def _continue(model: LanguageModel, prompts: Sequence[str], decoding: "Decoding") -> Iterator[tuple[int, str]]:
+    """Read the prompts now; the iterator then yields (row, piece)."""
     tokenizer = tokenizer_of(model)
     rows = decoding.rows([[tokenizer.start_id, *tokenizer.encode(prompt)] for prompt in prompts], tokenizer)
     return decoding.run(model, rows) if rows else iter(())
