@@ -86,7 +86,7 @@ def cooperative_grids(monkeypatch):
 def test_programs_that_share_a_head_wait_for_each_other(cooperative_grids, monkeypatch):
     from recurra.kernels.gpu import scan, scan_tiling
 
-    monkeypatch.setattr(scan, "choose_tiling", lambda *_: scan_tiling.Tiling(16, False, True, 8, slices=8))
+    monkeypatch.setattr(scan, "choose_tiling", lambda *_: scan_tiling.ScanTiling(16, False, True, 8, slices=8))
     layer = recurra.Recurrent(cases.GRU, 3, 3 * 40, num_heads=3, batch_first=True)
     resets = torch.tensor([[False, False, True, False], [False] * 4])
     assert_agrees(layer, [torch.randn(2, 4, 3)], lengths=[4, 3], resets=resets)

@@ -10,7 +10,7 @@ import recurra
 from recurra.equations import cells
 from recurra.errors import InputError
 from recurra.language.tokenizer import ByteTokenizer, train_bpe
-from recurra.nn.description import describe
+from recurra.nn.description import describe_module
 from recurra.training.hardware import recomputing
 from tests.io.models import BUILDERS, Leaky, build, example, run
 
@@ -26,7 +26,7 @@ def test_every_kind_comes_back_the_same(name, tmp_path):
     random_state = torch.get_rng_state()
     loaded = round_trip(model, tmp_path, cell=Leaky if name in ("own_cell", "block") else None)
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert (type(loaded), describe(loaded), loaded.training) == (type(model), describe(model), False)
+    assert (type(loaded), describe_module(loaded), loaded.training) == (type(model), describe_module(model), False)
     assert [name for name, _ in loaded.named_parameters()] == [name for name, _ in model.named_parameters()]
     assert all(weight.requires_grad for weight in loaded.parameters())
     x = example(model, 2, 5)

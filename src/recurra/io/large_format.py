@@ -9,7 +9,7 @@ import torch
 from recurra.equations.mlstm import EPSILON
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import Layout, Plan, check_config, count_blocks
+from recurra.io.mapping import Blueprint, TensorMapping, check_config, count_blocks
 
 _STACK = "backbone."
 _TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
@@ -24,7 +24,7 @@ _SIGMOID_KERNELS = (
 _CONFIG_KEYS = {*_DEFAULTS, "embedding_dim", "hidden_size", "num_blocks", "model_type"}
 
 
-def plan(checkpoint: Checkpoint) -> Plan:
+def blueprint(checkpoint: Checkpoint) -> Blueprint:
     config, language = checkpoint.config, checkpoint.has_any(_STACK)
     transformers = _TRANSFORMERS_EMBEDDING in checkpoint or (
         "model_type" in config and "embedding.weight" not in checkpoint
@@ -38,24 +38,26 @@ def plan(checkpoint: Checkpoint) -> Plan:
     assumed = {} if config.keys() & _CONFIG_KEYS else dict(_DEFAULTS)
     if not language:
         assumed.pop("output_logit_soft_cap", None)
-        layout = Layout()
-        _add_stack(layout, network, fused=fused, transformers=False)
-        layout.check(checkpoint)
-        return Plan(network, None, layout, assumed)
+        mapping = TensorMapping()
+        _add_stack(mapping, network, fused=fused, transformers=False)
+        mapping.check(checkpoint)
+        return Blueprint(network, None, mapping, assumed)
     vocab_size = checkpoint.shape("lm_head.weight", 2)[0]
     check_config(config, {"vocab_size": vocab_size})
-    layout = language_model_layout(network, vocab_size, fused=fused, transformers=transformers)
-    layout.check(checkpoint)
+    mapping = language_model_mapping(network, vocab_size, fused=fused, transformers=transformers)
+    mapping.check(checkpoint)
     language_model = {"vocab_size": vocab_size, "logit_cap": _number(config, "output_logit_soft_cap")}
-    return Plan(network, language_model, layout, assumed)
+    return Blueprint(network, language_model, mapping, assumed)
 
 
-def language_model_layout(network: dict[str, Any], vocab_size: int, *, fused: bool, transformers: bool) -> Layout:
-    layout, shape = Layout(), (vocab_size, network["dim"])
-    layout.rename(_TRANSFORMERS_EMBEDDING if transformers else "embedding.weight", "embedding.weight", shape)
-    _add_stack(layout.within(_STACK, "backbone."), network, fused=fused, transformers=transformers)
-    layout.rename("lm_head.weight", "head.weight", shape)
-    return layout
+def language_model_mapping(
+    network: dict[str, Any], vocab_size: int, *, fused: bool, transformers: bool
+) -> TensorMapping:
+    mapping, shape = TensorMapping(), (vocab_size, network["dim"])
+    mapping.rename(_TRANSFORMERS_EMBEDDING if transformers else "embedding.weight", "embedding.weight", shape)
+    _add_stack(mapping.within(_STACK, "backbone."), network, fused=fused, transformers=transformers)
+    mapping.rename("lm_head.weight", "head.weight", shape)
+    return mapping
 
 
 def _measure(checkpoint: Checkpoint, prefix: str, fused: bool) -> dict[str, Any]:
@@ -135,7 +137,7 @@ def _check_sizes(config: Mapping[str, Any], network: dict[str, Any]) -> None:
                 )
 
 
-def _add_stack(stack: Layout, network: dict[str, Any], *, fused: bool, transformers: bool) -> None:
+def _add_stack(stack: TensorMapping, network: dict[str, Any], *, fused: bool, transformers: bool) -> None:
     dim, inner, keys, ffn, heads, bias = (
         network[name] for name in ("dim", "inner_dim", "key_dim", "ffn_dim", "num_heads", "bias")
     )
@@ -165,6 +167,6 @@ def _add_stack(stack: Layout, network: dict[str, Any], *, fused: bool, transform
             stack.add({}, {"norm.bias": dim}, lambda: torch.zeros(dim))
 
 
-def _add_norm(layout: Layout, theirs: str, ours: str, width: int, bias: bool) -> None:
+def _add_norm(mapping: TensorMapping, theirs: str, ours: str, width: int, bias: bool) -> None:
     for kind in ["weight", "bias"][: 1 + bias]:
-        layout.rename(f"{theirs}.{kind}", f"{ours}.{kind}", (width,))
+        mapping.rename(f"{theirs}.{kind}", f"{ours}.{kind}", (width,))

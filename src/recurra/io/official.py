@@ -36,7 +36,7 @@ def from_xlstm(
         revision: The branch, tag or commit of a Hugging Face id.
     """
     with open_checkpoint(source, config, revision) as checkpoint:
-        network, language_model, layout, assumed = _format_of(checkpoint).plan(checkpoint)
+        network, language_model, mapping, assumed = _format_of(checkpoint).blueprint(checkpoint)
         if assumed:
             warnings.warn(
                 "no config of the model came with its tensors, so what they cannot show is assumed to be the official "
@@ -45,9 +45,9 @@ def from_xlstm(
                 stacklevel=2,
             )
         if language_model is None:
-            return rebuild("xLSTM", network, layout.read(checkpoint, dtype))
+            return rebuild("xLSTM", network, mapping.read(checkpoint, dtype))
         tokenizer = _tokenizer(checkpoint, language_model["vocab_size"])
-        tensors = layout.read(checkpoint, dtype)
+        tensors = mapping.read(checkpoint, dtype)
     tensors.setdefault("head.weight", tensors["embedding.weight"])
     model = rebuild("LanguageModel", language_model | {"backbone": {"kind": "xLSTM", "config": network}}, tensors)
     model.tokenizer = tokenizer

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from recurra.errors import InputError
 from recurra.io.checkpoint import Checkpoint
-from recurra.io.layout import Layout, Plan, check_config, count_blocks, setting
+from recurra.io.mapping import Blueprint, TensorMapping, check_config, count_blocks, setting
 
 _STACK = "xlstm_block_stack."
 _EMBEDDING, _HEAD = "token_embedding.weight", "lm_head.weight"
@@ -18,17 +18,17 @@ _DEFAULT_ACTIVATION = "gelu"
 _CONFIG_KEYS = {"embedding_dim", "num_blocks", "mlstm_block", "slstm_block"}
 
 
-def plan(checkpoint: Checkpoint) -> Plan:
+def blueprint(checkpoint: Checkpoint) -> Blueprint:
     language = any(name.startswith(_STACK) for name in checkpoint.entries)
     prefix = _STACK if language else ""
     network = _measure(checkpoint, prefix)
     unknown = "activation" in network and not checkpoint.config.keys() & _CONFIG_KEYS
     assumed = {"slstm_block": {"feedforward": {"act_fn": _DEFAULT_ACTIVATION}}} if unknown else {}
-    layout = Layout()
-    _add_stack(layout.within(prefix, "backbone." if language else ""), network, checkpoint)
+    mapping = TensorMapping()
+    _add_stack(mapping.within(prefix, "backbone." if language else ""), network, checkpoint)
     if not language:
-        layout.check(checkpoint)
-        return Plan(network, None, layout, assumed)
+        mapping.check(checkpoint)
+        return Blueprint(network, None, mapping, assumed)
 
     stored = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]
     if not (stored and checkpoint.config.get("tie_weights")):  # safetensors keeps one name of a tied pair.
@@ -36,12 +36,12 @@ def plan(checkpoint: Checkpoint) -> Plan:
     vocab_size = checkpoint.shape(stored[0], 2)[0]
     check_config(checkpoint.config, {"vocab_size": vocab_size})
     for theirs, ours in zip(stored, ("embedding.weight", "head.weight"), strict=False):
-        layout.rename(theirs, ours, (vocab_size, network["dim"]))
-    layout.check(checkpoint)
+        mapping.rename(theirs, ours, (vocab_size, network["dim"]))
+    mapping.check(checkpoint)
     tied = len(stored) == 1 or torch.equal(*map(checkpoint.read, stored))
     if tied and len(stored) == 2:
-        layout.rules.pop()
-    return Plan(network, {"vocab_size": vocab_size, "tie_weights": tied}, layout, assumed)
+        mapping.rules.pop()
+    return Blueprint(network, {"vocab_size": vocab_size, "tie_weights": tied}, mapping, assumed)
 
 
 def _measure(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _activation(config: Mapping[str, Any]) -> str:
     return "silu" if activation == "swish" else activation
 
 
-def _add_stack(stack: Layout, network: dict[str, Any], checkpoint: Checkpoint) -> None:
+def _add_stack(stack: TensorMapping, network: dict[str, Any], checkpoint: Checkpoint) -> None:
     dim = network["dim"]
     gains = any(name.endswith("group_norm.weight") for name in checkpoint.entries) or setting(
         checkpoint.config, "slstm_block.slstm.group_norm_weight", False
@@ -116,17 +116,17 @@ def _add_stack(stack: Layout, network: dict[str, Any], checkpoint: Checkpoint) -
         _add_norm(stack, "post_blocks_norm", "norm", dim)
 
 
-def _add_norm(layout: Layout, theirs: str, ours: str, width: int) -> None:
+def _add_norm(mapping: TensorMapping, theirs: str, ours: str, width: int) -> None:
     """Their norms store the gain less one."""
-    layout.rename(f"{theirs}.weight", f"{ours}.weight", (width,), lambda weight: 1 + weight.double())
+    mapping.rename(f"{theirs}.weight", f"{ours}.weight", (width,), lambda weight: 1 + weight.double())
 
 
-def _add_conv(mixer: Layout, channels: int, steps: int) -> None:
+def _add_conv(mixer: TensorMapping, channels: int, steps: int) -> None:
     mixer.rename("conv1d.conv.weight", "conv.weight", (channels, 1, steps), lambda weight: weight.squeeze(1))
     mixer.rename("conv1d.conv.bias", "conv.bias", (channels,))
 
 
-def _add_mlstm(mixer: Layout, network: dict[str, Any]) -> None:
+def _add_mlstm(mixer: TensorMapping, network: dict[str, Any]) -> None:
     dim, inner, heads, size, bias = (
         network[key] for key in ("dim", "inner_dim", "num_heads", "qkv_block_size", "bias")
     )
@@ -142,7 +142,7 @@ def _add_mlstm(mixer: Layout, network: dict[str, Any]) -> None:
     mixer.linear({"proj_down": dim}, {"down": dim}, inner, bias)
 
 
-def _add_slstm(mixer: Layout, network: dict[str, Any], *, cuda: bool, gain: bool) -> None:
+def _add_slstm(mixer: TensorMapping, network: dict[str, Any], *, cuda: bool, gain: bool) -> None:
     """The cuda and vanilla backends keep the recurrent kernel and the bias under one name, in different orders."""
     dim, heads = network["dim"], network["slstm_heads"]
     width = dim // heads

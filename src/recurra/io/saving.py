@@ -12,7 +12,7 @@ from recurra.io.hub import locate
 from recurra.io.official import from_xlstm
 from recurra.language import model_from_saved, save_model
 from recurra.nn import LanguageModel
-from recurra.nn.description import Cells, describe, rebuild
+from recurra.nn.description import Cells, describe_module, rebuild
 
 
 def save(model: Any, folder: storage.PathLike) -> None:
@@ -24,7 +24,7 @@ def save(model: Any, folder: storage.PathLike) -> None:
     if isinstance(model, LanguageModel):
         save_model(model, folder)
     elif isinstance(model, nn.Module):
-        storage.write(folder, *describe(model), model.state_dict())
+        storage.write(folder, *describe_module(model), model.state_dict())
     elif any(kind.__module__.startswith(("recurra.forecast", "recurra.classify")) for kind in type(model).__mro__):
         model.save(folder)  # Found by name, which spares importing pandas.
     else:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from recurra import storage
 from recurra.errors import InputError
-from recurra.io.large_format import language_model_layout
+from recurra.io.large_format import language_model_mapping
 from recurra.io.saving import unwrap
 from recurra.language.tokenizer import DEFINITION, SubwordTokenizer, Tokenizer, files_to_save
 from recurra.nn import LanguageModel, xLSTM
-from recurra.nn.description import describe
+from recurra.nn.description import describe_module
 
 # transformers always caps its float32 logits. Under this cap, a power of two, they come through unchanged.
 _NO_CAP = float(2**30)
@@ -45,7 +45,7 @@ def _exportable_config(model: LanguageModel) -> dict[str, Any]:
         raise InputError('transformers takes only a LanguageModel on an xLSTM with variant="large"')
     if model.tokenizer is not None:
         files_to_save(model.tokenizer)  # It refuses one whose code would be needed to make it again.
-    config = describe(model)[1]
+    config = describe_module(model)[1]
     network = config["backbone"]["config"]
     if "mixers" in network:
         raise InputError("transformers' xLSTM has only mLSTM blocks, but this model has other mixers")
@@ -66,7 +66,7 @@ def _exportable_config(model: LanguageModel) -> dict[str, Any]:
 def _tensors(model: LanguageModel, network: dict[str, Any]) -> dict[str, Tensor]:
     ours, theirs = model.state_dict(), {}
     ours["head.weight"] = ours["head.weight"].clone()  # It may be tied, and theirs never is.
-    for rule in language_model_layout(network, model.vocab_size, fused=False, transformers=True).rules:
+    for rule in language_model_mapping(network, model.vocab_size, fused=False, transformers=True).rules:
         if rule.theirs:
             (name,) = rule.ours
             parts = ours[name].split([shape[0] for shape in rule.theirs.values()])

@@ -13,7 +13,7 @@ from recurra import storage
 from recurra.errors import InputError
 from recurra.language.tokenizer import Tokenizer, files_to_save, tokenizer_from_files
 from recurra.nn import LanguageModel
-from recurra.nn.description import Cells, describe, rebuild
+from recurra.nn.description import Cells, describe_module, rebuild
 
 TRAINING = "training.json"  # Checksums of the text that a model trained on, and the record of the run that saved it.
 
@@ -42,7 +42,7 @@ def save_model(
     files = files_to_save(model.tokenizer) if model.tokenizer else {}
     if record := {name: part for name, part in {"texts": trained_texts(model), "run": run}.items() if part}:
         files[TRAINING] = json.dumps(record, indent=2).encode()
-    storage.write(folder, *describe(model), weights or model.state_dict(), files)
+    storage.write(folder, *describe_module(model), weights or model.state_dict(), files)
 
 
 def model_from_saved(saved: storage.Saved, cell: Cells = None) -> LanguageModel:

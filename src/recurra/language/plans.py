@@ -24,7 +24,7 @@ _last_run: WeakKeyDictionary[LanguageModel, tuple[Path, dict[str, Any]]] = WeakK
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     source: dict[str, Any]  # What the run began with, by the keys of DIFFERENCES: large things as checksums.
     options: dict[str, Any]  # The fields of `Recipe` and `Settings`, with every choice settled.
     corpus: dict[str, int] = field(default_factory=dict)  # The checksum of each of its files.
@@ -42,7 +42,7 @@ class Plan:
 def describe_source(
     folder: Path, text: int, held_out: float | None, model: LanguageModel | None, tokenizer: Tokenizer | int | None
 ) -> dict[str, Any]:
-    """What one call says of `Plan.source`. `text` is a checksum, and a number as `tokenizer` is a BPE's size."""
+    """What one call says of `RunPlan.source`. `text` is a checksum, and a number as `tokenizer` is a BPE's size."""
     source: dict[str, Any] = {"text": text}
     if held_out is not None:
         source["held_out"] = float(held_out)
@@ -56,6 +56,6 @@ def describe_source(
     return source
 
 
-def note_run(model: LanguageModel, folder: Path, plan: Plan) -> None:
+def note_run(model: LanguageModel, folder: Path, plan: RunPlan) -> None:
     """Let `model` resume the run in `folder` that is about to change it."""
     _last_run[model] = folder.resolve(), plan.source

@@ -19,7 +19,7 @@ from recurra.language.batches import Batches
 from recurra.language.corpus import check_corpus, corpus_checksums, open_corpus, training_text, write_corpus
 from recurra.language.documents import Document, Paths, find_documents
 from recurra.language.models import model_from_saved, note_trained, restore_extras, tokenizer_of
-from recurra.language.plans import Plan, describe_source, note_run
+from recurra.language.plans import RunPlan, describe_source, note_run
 from recurra.language.scoring import NEGLIGIBLE_LOSS, mean_loss, validation_rows
 from recurra.language.tokenizer import (
     END_BYTE,
@@ -32,7 +32,7 @@ from recurra.language.tokenizer import (
 )
 from recurra.language.workspace import Workspace
 from recurra.nn import LanguageModel
-from recurra.nn.description import describe
+from recurra.nn.description import describe_module
 from recurra.training import Checkpoints, fit, hardware
 from recurra.training.checkpoint import FREE_ON_RESUME
 from recurra.training.terminal import Messages
@@ -101,7 +101,7 @@ def train(
         source = describe_source(space.folder, text, held_out, model, chosen)
 
         if earlier is None:
-            plan = Plan({"held_out": HELD_OUT, "model": False, "tokenizer": "bytes"} | source, options)
+            plan = RunPlan({"held_out": HELD_OUT, "model": False, "tokenizer": "bytes"} | source, options)
         else:
             earlier.plan.check(space.folder, source, options)
             if earlier.result:
@@ -157,7 +157,7 @@ def _choose_tokenizer(
 def _check_savable(model: LanguageModel | None, tokenizer: Tokenizer | int | None) -> None:
     """Fail before training, and not at its first save."""
     if model:
-        describe(model)
+        describe_module(model)
     if isinstance(tokenizer, Tokenizer):
         files_to_save(tokenizer)
 
@@ -165,10 +165,10 @@ def _check_savable(model: LanguageModel | None, tokenizer: Tokenizer | int | Non
 def _prepare(
     space: Workspace,
     documents: list[Document],
-    plan: Plan,
+    plan: RunPlan,
     model: LanguageModel | None,
     tokenizer: Tokenizer | int | None,
-) -> tuple[Plan, Tokenizer]:
+) -> tuple[RunPlan, Tokenizer]:
     """Tokenise the corpus and settle every option, once for all processes and all later resumptions."""
     held_out = plan.source["held_out"]
     if (characters := sum(document.boundary(held_out) for document in documents)) < MIN_CHARACTERS:
@@ -194,7 +194,7 @@ def _prepare(
     return replace(plan, options=options, corpus=corpus_checksums(space.scratch)), tokenizer
 
 
-def _reopen(space: Workspace, documents: list[Document], plan: Plan) -> tuple[Plan, Tokenizer]:
+def _reopen(space: Workspace, documents: list[Document], plan: RunPlan) -> tuple[RunPlan, Tokenizer]:
     """Make sure that an unfinished run's corpus is the one that it began with."""
     _, tokenizer = space.read_plan()
     if not all((space.scratch / name).exists() for name in plan.corpus):
@@ -211,7 +211,7 @@ def _finished_model(saved: storage.Saved, model: LanguageModel | None) -> Langua
     return model.eval()
 
 
-def _fine_tuned_model(space: Workspace, plan: Plan) -> LanguageModel | None:
+def _fine_tuned_model(space: Workspace, plan: RunPlan) -> LanguageModel | None:
     """A model for the checkpoint's weights, if the run began with one that this call left out."""
     if not plan.source["model"]:
         return None
@@ -231,12 +231,14 @@ def _initial_model(model: LanguageModel | None, tokenizer: Tokenizer, options: d
     return model.float()  # Small updates vanish in 16-bit weights.
 
 
-def _checkpoints(model: LanguageModel, space: Workspace, plan: Plan) -> Checkpoints:
+def _checkpoints(model: LanguageModel, space: Workspace, plan: RunPlan) -> Checkpoints:
     usual = 60 * max(1, recipes.count_weights(model) / 5e7)
     return space.checkpoints(model, plan, usual if plan.checkpoint_seconds is None else plan.checkpoint_seconds)
 
 
-def _fit(model: LanguageModel, space: Workspace, plan: Plan, checkpoints: Checkpoints | None, progress: bool) -> None:
+def _fit(
+    model: LanguageModel, space: Workspace, plan: RunPlan, checkpoints: Checkpoints | None, progress: bool
+) -> None:
     recipe, settings = recipes.split_options(plan.options)
     corpus, say = open_corpus(space.scratch, model.tokenizer), partial(_say, progress)
     batches = Batches(

@@ -12,7 +12,7 @@ from torch import Tensor
 from recurra import storage
 from recurra.errors import InputError
 from recurra.language.models import TRAINING, save_model, training_record
-from recurra.language.plans import Plan
+from recurra.language.plans import RunPlan
 from recurra.language.tokenizer import DEFINITION, SPECIAL_IDS, Tokenizer, tokenizer_from_files
 from recurra.nn import LanguageModel
 from recurra.training import Checkpoints, Diverged
@@ -25,7 +25,7 @@ CORPUS_FILES = ("training.ids", "held_out.ids", "training.marks", "held_out.mark
 
 
 class EarlierRun(NamedTuple):
-    plan: Plan
+    plan: RunPlan
     result: storage.Saved | None  # Its model, if it has finished.
 
 
@@ -87,15 +87,15 @@ class Workspace:
         total([0])
         return earlier
 
-    def write_plan(self, plan: Plan, tokenizer: Tokenizer) -> None:
+    def write_plan(self, plan: RunPlan, tokenizer: Tokenizer) -> None:
         self._may_tidy = True
         storage.write(self._plan, KIND, asdict(plan), {}, tokenizer.files())
 
-    def read_plan(self) -> tuple[Plan, Tokenizer]:
+    def read_plan(self) -> tuple[RunPlan, Tokenizer]:
         saved = storage.read(self._plan, KIND)
-        return Plan(**saved.config), tokenizer_from_files(saved.files, 256)  # type: ignore[return-value]
+        return RunPlan(**saved.config), tokenizer_from_files(saved.files, 256)  # type: ignore[return-value]
 
-    def checkpoints(self, model: LanguageModel, plan: Plan, seconds: float) -> Checkpoints:
+    def checkpoints(self, model: LanguageModel, plan: RunPlan, seconds: float) -> Checkpoints:
         """Checkpoints that publish `model` here, with its plan and with how the run stands."""
         space = self
 
@@ -134,7 +134,7 @@ class Workspace:
         saved = storage.read(self.folder, "LanguageModel")
         run = training_record(saved).get("run", {})
         if run.get("outcome") == "finished":
-            return EarlierRun(Plan(**run["plan"]), saved)
+            return EarlierRun(RunPlan(**run["plan"]), saved)
         if run.get("outcome") == "diverged":
             raise Diverged(f"the run in {self.folder} diverged; start again in another folder at a lower learning rate")
         cause = "an unfinished run whose checkpoints are gone" if run else "a model, but no record of its run"

@@ -44,7 +44,7 @@ type Shapes = Mapping[str, Sequence[int]]
 type Cells = type[Cell] | Iterable[type[Cell]] | None  # The user's own cells that a saved model runs.
 
 
-def describe(module: nn.Module) -> tuple[str, dict[str, Any]]:
+def describe_module(module: nn.Module) -> tuple[str, dict[str, Any]]:
     """The kind and config from which `rebuild` makes this module again; an error now if it could not."""
     kind, config = _describe(module)
     own_cells = _OwnCells(

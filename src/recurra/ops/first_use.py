@@ -22,7 +22,7 @@ _EXACT, _ROUNDED = (1e-4, 1e-4), (3e-2, 1e-1)
 MOST_COPIES, _LARGE_BYTES = 256, 128 << 20
 
 
-class Layout(NamedTuple):
+class Operands(NamedTuple):
     """An operation takes `sequences` (B, T, ...) and `weights`. If `recurrent`, lengths, resets and a state follow."""
 
     sequences: int
@@ -42,18 +42,18 @@ class Layout(NamedTuple):
         return self.sequences <= index < self.sequences + self.weights
 
 
-_LAYOUTS = {
-    "scan": Layout(3, 6, recurrent=True, batch=19, steps=9),
-    "mlstm": Layout(5, 0, recurrent=True, batch=2, steps=270, differentiable=3),
-    "causal_conv": Layout(1, 2, recurrent=True),
-    "norm": Layout(1, 2),
-    "query_key_value": Layout(2, 5),
+_OPERANDS = {
+    "scan": Operands(3, 6, recurrent=True, batch=19, steps=9),
+    "mlstm": Operands(5, 0, recurrent=True, batch=2, steps=270, differentiable=3),
+    "causal_conv": Operands(1, 2, recurrent=True),
+    "norm": Operands(1, 2),
+    "query_key_value": Operands(2, 5),
 }
-OPERATIONS = (*_LAYOUTS, "pointwise")
+OPERATIONS = (*_OPERANDS, "pointwise")
 
 
-def layout_of(operation: str, options: tuple) -> Layout:
-    return Layout(options[0].inputs, options[0].unit_params) if operation == "pointwise" else _LAYOUTS[operation]
+def operands_of(operation: str, options: tuple) -> Operands:
+    return Operands(options[0].inputs, options[0].unit_params) if operation == "pointwise" else _OPERANDS[operation]
 
 
 class Signature(NamedTuple):
@@ -96,7 +96,7 @@ class _Trial:
     def __init__(self, kernels: Any, call: Signature, seed: int) -> None:
         self.kernels, self.call, self.generator = kernels, call, torch.Generator().manual_seed(seed)
         self.options: tuple = (REGISTRY[call.program], *call.options) if call.program else call.options
-        self.layout = layout_of(call.operation, self.options)
+        self.operands = operands_of(call.operation, self.options)
         self.tensors = self._draw()
         self.needed = [call.training and x is not None and x.is_floating_point() for x in self.tensors]
         if call.operation == "scan":
@@ -119,7 +119,7 @@ class _Trial:
         ]
         with torch.enable_grad():
             expected = self.reference(exact)
-        used = [index for index, y in enumerate(expected[: self.layout.differentiable]) if y.requires_grad]
+        used = [index for index, y in enumerate(expected[: self.operands.differentiable]) if y.requires_grad]
         # Every dtype holds these exactly.
         incoming = {n: (8 * torch.randn(expected[n].shape, generator=self.generator)).round() / 8 for n in used}
         self.incoming = self.on_card([incoming.get(index) for index in range(len(expected))])
@@ -133,7 +133,7 @@ class _Trial:
 
     def compare_with_copies(self) -> None:
         """A batch of copies must give what one gave, and the same bits twice."""
-        is_weight = self.layout.is_weight
+        is_weight = self.operands.is_weight
         rows = [x for n, x in enumerate(self.tensors) if x is not None and not is_weight(n)]
         size = self.tape_bytes + sum(x.nbytes for x in (*rows, *self.outputs)) * (1 + self.call.training)
         copies = max(1, min(MOST_COPIES, _LARGE_BYTES // size))
@@ -148,7 +148,8 @@ class _Trial:
             outputs, gradients, _ = self._run(tensors, incoming)
             _compare("in a large batch, output", outputs, map(repeated, self.outputs), self.tolerances[0])
             expected = (x * copies if is_weight(n) else repeated(x) for n, x in self.gradients.items())
-            _compare("in a large batch, gradient", gradients.values(), expected, self.tolerances[1])
+            found = map(_saturated, gradients.values())
+            _compare("in a large batch, gradient", found, map(_saturated, expected), self.tolerances[1])
             first = [*outputs, *gradients.values()]
         outputs, gradients, _ = self._run(tensors, incoming)
         if not all(map(torch.equal, first, [*outputs, *gradients.values()])):
@@ -165,16 +166,20 @@ class _Trial:
 
     def _normal(self, index: int, leading: tuple[int, int]) -> Tensor:
         dtype, axes = self.call.tensors[index]
-        if index < self.layout.sequences:
+        if index < self.operands.sequences:
             return torch.randn(*leading, *axes, generator=self.generator).to(dtype)
         scale = 0.5 * (axes[-1] ** -0.5 if len(axes) > 1 else 1)
         return (torch.randn(axes, generator=self.generator) * scale).to(dtype)
 
     def _draw(self) -> list[Any]:
-        call, layout = self.call, self.layout
-        batch, steps, end = layout.batch, 1 if call.single_step else layout.steps, layout.sequences + layout.weights
+        call, operands = self.call, self.operands
+        batch, steps, end = (
+            operands.batch,
+            1 if call.single_step else operands.steps,
+            operands.sequences + operands.weights,
+        )
         tensors: list[Any] = [call.tensors[index] and self._normal(index, (batch, steps)) for index in range(end)]
-        if not layout.recurrent:
+        if not operands.recurrent:
             return tensors
         tensors += [None, None]
         if call.operation == "mlstm":  # Forget slowly, so that the chunks depend on each other.
@@ -194,11 +199,16 @@ class _Trial:
         lengths = resets = None
         if call.tensors[end]:
             lengths = steps - torch.arange(batch) * (steps // 3 + 1) % (steps + 1)
-            sequences = tensors[: layout.sequences]
-            tensors[: layout.sequences] = [x if x is None else fill_padding(x, lengths, torch.nan) for x in sequences]
+            sequences = tensors[: operands.sequences]
+            tensors[: operands.sequences] = [x if x is None else fill_padding(x, lengths, torch.nan) for x in sequences]
         if call.tensors[end + 1]:
             resets = torch.rand(batch, steps, generator=self.generator) < min(0.5, 1 / steps)
         return [*tensors[:end], lengths, resets, *state]
+
+
+def _saturated(x: Tensor) -> Tensor:
+    """The sum over a large batch may rightly overflow float16."""
+    return x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
 
 
 def _compare(kind: str, found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> None:

@@ -33,15 +33,15 @@ def gpu_route(operation: str, options: tuple, tensors: Sequence[Any], training: 
 
 def _signature(operation: str, options: tuple, tensors: Sequence[Any], training: bool) -> tuple:
     """The fields of a `first_use.Signature`. `operator.index` makes `torch.compile` fix a size."""
-    layout, x = first_use.layout_of(operation, options), tensors[0]
+    operands, x = first_use.operands_of(operation, options), tensors[0]
     described = [
         None if tensor is None else (tensor.dtype, tuple([operator.index(size) for size in tensor.shape[skip:]]))
-        for tensor, skip in zip(tensors, layout.free_axes(len(tensors)), strict=True)
+        for tensor, skip in zip(tensors, operands.free_axes(len(tensors)), strict=True)
     ]
     program = options[0].key if options and isinstance(options[0], Traced) else ""
     settings = [_setting(option) for option in options[1 if program else 0 :]]
     single_step = False
-    if layout.recurrent and x.shape[1] == 1:  # A branch makes `torch.compile` settle the comparison.
+    if operands.recurrent and x.shape[1] == 1:  # A branch makes `torch.compile` settle the comparison.
         single_step = True
     return operation, program, tuple(settings), tuple(described), single_step, training, x.device
 

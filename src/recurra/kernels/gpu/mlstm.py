@@ -34,7 +34,7 @@ class _Factors(NamedTuple):
 _SURVEYED = _Factors._fields.index("stabilisers")
 
 
-class _Call:
+class _MLSTMCall:
     """One call's arguments and tape as the kernels take them, with a method for each kernel."""
 
     def __init__(self, exp_forget: bool, q: Tensor, k: Tensor, v: Tensor, i: Tensor, f: Tensor, *rest: Any) -> None:
@@ -179,11 +179,11 @@ class _Call:
 
 
 def empty_tape(*arguments: Any) -> Sequence[Tensor]:
-    return _Call(*arguments).empty_tape()
+    return _MLSTMCall(*arguments).empty_tape()
 
 
 def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    call = _Call(*arguments)
+    call = _MLSTMCall(*arguments)
     call.densify()
     if call.steps == 1 and not training:
         return call.step(), ()
@@ -198,7 +198,7 @@ def forward(training: bool, *arguments: Any) -> tuple[Sequence[Tensor], Sequence
 
 
 def backward(gradients: Sequence[Any], tape: Sequence[Tensor], needed: Sequence[bool], *arguments: Any) -> list[Any]:
-    call = _Call(*arguments)
+    call = _MLSTMCall(*arguments)
     call.densify()
     call.use_tape(*map(dense, tape))
     q, k, v, n, write = call.q, call.k, call.v, call.normalisers, call.factors.writes

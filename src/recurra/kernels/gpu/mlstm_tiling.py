@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
     stages: int = 2
 
 
-class Tiling(NamedTuple):
+class ChunkTiling(NamedTuple):
     """The steps in a chunk, and the tiles of each kernel: keys by values, or for `read` inner by outer."""
 
     chunk: int
@@ -33,13 +33,13 @@ class Tiling(NamedTuple):
     read_back: Tiles
 
 
-def _uniform(tile: int, warps: int) -> Tiling:
+def _uniform(tile: int, warps: int) -> ChunkTiling:
     tiles, wide = Tiles(tile, tile, warps), Tiles(tile, tile, 8)
-    return Tiling(64, Tiles(32, 32, 2), tiles, tiles, tiles, wide, wide, tiles, tiles)
+    return ChunkTiling(64, Tiles(32, 32, 2), tiles, tiles, tiles, wide, wide, tiles, tiles)
 
 
 SMALL_16_BIT, SMALL_32_BIT = _uniform(64, warps=4), _uniform(32, warps=8)
-LARGE = Tiling(
+LARGE = ChunkTiling(
     chunk=128,
     survey=Tiles(32, 32, 4),
     carry=Tiles(128, 128, 8, 3),
@@ -52,7 +52,7 @@ LARGE = Tiling(
 )
 
 
-def choose_tiling(card: Card, dtype: torch.dtype, keys: int, values: int) -> Tiling:
+def choose_tiling(card: Card, dtype: torch.dtype, keys: int, values: int) -> ChunkTiling:
     """Longer chunks store fewer memories, which is most of the traffic when heads are wide."""
     if dtype != torch.bfloat16 or not card.has_tensor_cores:
         tiling = SMALL_32_BIT

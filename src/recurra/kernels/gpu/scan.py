@@ -23,7 +23,7 @@ from recurra.kernels.traced import REGISTRY, TracedCell
 from recurra.torch_internals import constant_to_dynamo
 
 
-class _Call:
+class _ScanCall:
     """One call's arguments, and the layouts and launch plan that its two passes share."""
 
     def __init__(self, options: ScanOptions, inputs: ScanInputs[Tensor]) -> None:
@@ -120,13 +120,13 @@ def _is_one_tile(cell_key: str, width: int, dtype: torch.dtype, device: torch.de
 
 
 def empty_tape(options: ScanOptions, inputs: ScanInputs[Tensor]) -> tuple[Tensor, Tensor]:
-    return _Call(options, inputs).tape()
+    return _ScanCall(options, inputs).tape()
 
 
 def forward(
     training: bool, options: ScanOptions, inputs: ScanInputs[Tensor]
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    call = _Call(options, inputs)
+    call = _ScanCall(options, inputs)
     cell, x, dtype = call.cell, call.x, call.dtype
     with without_autocast(x):
         terms = x if inputs.input_weight is None else functional.linear(x.to(dtype), inputs.input_weight.to(dtype))
@@ -154,7 +154,7 @@ def backward(
     options: ScanOptions,
     inputs: ScanInputs[Tensor],
 ) -> Sequence[Tensor | None]:
-    call = _Call(options, inputs)
+    call = _ScanCall(options, inputs)
     cell, x, dtype, (d_outputs, *d_final) = call.cell, call.x, call.dtype, gradients
     d_inputs = call.per_step(cell.input_terms, dtype)
     d_recurrent = d_inputs if cell.summed else call.per_step(cell.recurrent_terms, dtype)

@@ -15,7 +15,7 @@ WHOLE_BYTES = 64 << 10  # With more weights than this, reading them from shared 
 SPARE_BYTES = 16 << 10  # Shared memory for changes of layout.
 
 
-class Tiling(NamedTuple):
+class ScanTiling(NamedTuple):
     """A program takes `ROWS` rows and `tile` units of one head through time.
 
     Attributes:
@@ -66,7 +66,7 @@ def choose_precision(card: Card, cell: TracedCell) -> str:
 
 
 @cache
-def choose_tiling(card: Card, cell: TracedCell, width: int, dtype: torch.dtype, precision: str) -> Tiling:
+def choose_tiling(card: Card, cell: TracedCell, width: int, dtype: torch.dtype, precision: str) -> ScanTiling:
     """For operands of `dtype`, which if it is float32 are multiplied at `precision`."""
     copies = 2 if dtype == torch.float32 and precision == "tf32x3" else 1  # A high and a low part.
     itemsize = dtype.itemsize if card.has_tensor_cores else 4
@@ -75,10 +75,10 @@ def choose_tiling(card: Card, cell: TracedCell, width: int, dtype: torch.dtype, 
     weight_bytes = link_bytes * max(tile, power_of_two(width)) ** 2
     if weight_bytes <= WHOLE_BYTES and (needed := copies * (weight_bytes + link_bytes * ROWS * tile)) <= room:
         step_bytes = (cell.forward.inputs + 1) * ROWS * tile * 4
-        return Tiling(tile, True, True, 8 if tile >= 64 else 4, stages=2 if needed + step_bytes <= room else 1)
+        return ScanTiling(tile, True, True, 8 if tile >= 64 else 4, stages=2 if needed + step_bytes <= room else 1)
     tile, slices, depth = 16, 8, 16
     part_bytes = link_bytes * slices * depth * tile  # Of the weights, and as much again of the rows that meet them.
     if sums_over_units(cell) or 2 * part_bytes > room:
-        return Tiling(tile_for(width, 64), False, False, 8)
+        return ScanTiling(tile_for(width, 64), False, False, 8)
     parts = tiles_in(width, slices * depth)
-    return Tiling(tile, False, copies * part_bytes * (parts + min(parts, PARTS_AT_ONCE)) <= room, 8, slices, depth)
+    return ScanTiling(tile, False, copies * part_bytes * (parts + min(parts, PARTS_AT_ONCE)) <= room, 8, slices, depth)

@@ -29,16 +29,16 @@ class Rule(NamedTuple):
 
 
 @dataclass
-class Layout:
+class TensorMapping:
     """The rules for one model, or for one part of it whose names have these prefixes."""
 
     their_prefix: str = ""
     our_prefix: str = ""
     rules: list[Rule] = field(default_factory=list)
 
-    def within(self, theirs: str, ours: str) -> "Layout":
-        """A view of this layout that adds rules for a submodule."""
-        return Layout(self.their_prefix + theirs, self.our_prefix + ours, self.rules)
+    def within(self, theirs: str, ours: str) -> "TensorMapping":
+        """A view of this mapping that adds rules for a submodule."""
+        return TensorMapping(self.their_prefix + theirs, self.our_prefix + ours, self.rules)
 
     def add(self, theirs: Mapping[str, Shape], ours: dict[str, int], join: Callable[..., Tensor] = stack_rows) -> None:
         theirs = {self.their_prefix + name: shape for name, shape in theirs.items()}
@@ -71,12 +71,12 @@ class Layout:
         return tensors
 
 
-class Plan(NamedTuple):
+class Blueprint(NamedTuple):
     """What to build from a checkpoint."""
 
     network: dict[str, Any]  # The arguments of xLSTM.
     language_model: dict[str, Any] | None  # Those of LanguageModel, if the checkpoint is one.
-    layout: Layout
+    mapping: TensorMapping
     assumed: dict[str, Any]  # The official defaults that stand in for a missing config, written as one.
 
 
