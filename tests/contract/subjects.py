@@ -187,8 +187,13 @@ SUBJECTS = MODULES | OPERATIONS
 
 
 def over(subjects, interpreted=("GRU", "sLSTM", "mLSTM", "ops.slstm", "ops.mlstm")):
-    """Run a test with each of `subjects` as `make`; in the interpreter, with those that are named, or all for None."""
-    names = [name for name in subjects if not INTERPRETED or interpreted is None or name in interpreted]
+    """Run a test with each of `subjects` as `make`; in the interpreter, with those that are named.
+
+    None names all but mLSTM with a sigmoid input gate, which is applied before the kernels.
+    """
+    if interpreted is None:
+        interpreted = [name for name in subjects if not name.endswith("-sigmoid")]
+    names = [name for name in subjects if not INTERPRETED or name in interpreted]
     return pytest.mark.parametrize("make", [subjects[name] for name in names], ids=names)
 
 

@@ -33,7 +33,9 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(gpu_route, "_obstacles", {})
     monkeypatch.setattr(gpu_route, "_warned", threading.Event())
     if not torch.cuda.is_available():
-        monkeypatch.setattr(first_use, "MOST_COPIES", 1)  # The interpreter takes as long again for each.
+        # The interpreter takes as long again for each copy and each chunk.
+        monkeypatch.setattr(first_use, "MOST_COPIES", 1)
+        monkeypatch.setitem(first_use._OPERANDS, "mlstm", first_use._OPERANDS["mlstm"]._replace(steps=70))
 
 
 @pytest.fixture
