@@ -74,6 +74,18 @@ def test_mlstm_over_several_ragged_tiles(dtype):
     assert_agrees(resumed, mlstm_inputs(2, 70, 70, 66, dtype) + state, **padding(2, 70))
 
 
+def test_mlstm_in_an_h100s_long_chunks(monkeypatch, device):
+    from recurra.kernels.gpu import mlstm, mlstm_tiling
+
+    if device.type == "cpu":  # The interpreter has no limit on shared memory, so it can show float32's precision.
+        monkeypatch.setattr(mlstm, "choose_tiling", lambda *_: mlstm_tiling.LARGE)
+    inputs = mlstm_inputs(1, 300, 70, 130, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    resets = torch.zeros(1, 300, dtype=torch.bool)
+    resets[0, [5, 290]] = True
+    inputs[4][0, 20] = -1e4
+    assert_agrees(ops.mlstm, inputs, lengths=[295], resets=resets)
+
+
 def test_mlstm_step_over_several_ragged_tiles():
     inputs = [*mlstm_inputs(3, 1, 70, 66), torch.randn(3, 2, 70, 66), torch.randn(3, 2, 70), torch.rand(3, 2)]
     options = {"lengths": [1, 0, 1], "resets": torch.tensor([[False], [True], [True]])}
