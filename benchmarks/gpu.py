@@ -120,7 +120,9 @@ def classic(kind, batch, steps, width, dtype, ragged=False):
 
     our_call, their_call = (partial(ours, lengths=lengths), packed) if ragged else (ours, theirs)
     work = f"{kind}({width}), {batch} × {steps}, {str(dtype).removeprefix('torch.')}{', lengths' * ragged}"
-    return Contest(work, partial(passes, our_call, x, weights=ours), {"torch.nn" + ", packed" * ragged: peer})
+    scan = partial(passes, recurra.use_backend("triton")(our_call), x, weights=ours)
+    peers = {"torch.nn" + ", packed" * ragged: peer, "recurra's own Triton scan": scan}
+    return Contest(work, partial(passes, our_call, x, weights=ours), peers)
 
 
 def blocks(variant, batch, steps, width, count):

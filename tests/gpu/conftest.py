@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from recurra.nn.classic import on_gpu
-from recurra.ops import backends, first_use, gpu_route, planned
+from recurra.ops import backends, checks, first_use, gpu_route, planned
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +28,8 @@ def unchecked(monkeypatch):
     """Route every device as a GPU, on which no kernel has been checked yet."""
     monkeypatch.setitem(backends._DEFAULTS, "cpu", "triton")
     monkeypatch.setattr(backends, "unavailable", {"cpu"})
+    monkeypatch.setattr(checks, "ASYNCHRONOUS_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(on_gpu, "_is_on_gpu", lambda x: True)
     monkeypatch.setattr(gpu_route, "CHECKED_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(planned, "CACHE", {})
     monkeypatch.setattr(gpu_route, "_obstacles", {})
@@ -41,4 +43,4 @@ def unchecked(monkeypatch):
 @pytest.fixture
 def without_cudnn(monkeypatch):
     """Give the classic layers' calls to the Triton scan."""
-    monkeypatch.setattr(on_gpu, "triton_leads", lambda layer, x: True)
+    monkeypatch.setattr(on_gpu, "operator_takes", lambda *_: False)

@@ -1,5 +1,8 @@
 """The classic layers' route through PyTorch's own operators. Without a GPU their CPU code stands in for cuDNN."""
 
+import warnings
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -53,14 +56,43 @@ def test_plain_and_packed_calls_give_the_bits_of_torch_nn(device, gradients, aut
     assert not triton_ran()
 
 
+@pytest.mark.parametrize(
+    ("copying", "flattens"),
+    [(recurra.from_torch, True), (recurra.Stepper, True), (partial(recurra.Stepper, share_weights=True), False)],
+)
+def test_copied_weights_are_laid_out_for_it_and_shared_ones_stay(monkeypatch, copying, flattens):
+    layer, flattened = recurra.GRU(3, 8), []
+    monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", lambda module: flattened.append(module))
+    with warnings.catch_warnings(action="ignore"):  # Nothing was really laid out.
+        copying(layer)
+    assert bool(flattened) == flattens and not any(module is layer for module in flattened)
+
+
 def test_cells_go_to_torch_nn():
     recurra.LSTMCell(3, 8)(torch.randn(2, 3))
     assert not triton_ran()
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_lengths_are_packed_for_it(batch_first):
+    layer = recurra.LSTM(3, 8, num_layers=2, proj_size=5, bidirectional=True, batch_first=batch_first).eval()
+    x, lengths = torch.randn(4, 6, 3), [2, 5, 1, 5]
+    for row, length in zip(x, lengths, strict=True):
+        row[length:] = torch.nan
+
+    def resumed(x, h, c):
+        return layer.to(x.dtype)(x, (h, c), lengths=lengths)
+
+    inputs = [x if batch_first else x.transpose(0, 1), torch.randn(4, 4, 5), torch.randn(4, 4, 8)]
+    assert_agrees(layer, inputs[:1], backend=None, lengths=lengths)
+    assert_agrees(resumed, inputs, backend=None)
+    assert not triton_ran()
+
+
+@pytest.mark.parametrize("call", [{"lengths": [0, 2]}, {"resets": [[False, True]] * 2}], ids=["no steps", "resets"])
 @torch.no_grad()
-def test_lengths_go_to_triton():
-    recurra.RNN(3, 8)(torch.randn(2, 1, 3), lengths=[1])
+def test_what_it_cannot_take_goes_to_triton(call):
+    recurra.RNN(3, 8)(torch.randn(2, 2, 3), **call)
     assert triton_ran()
 
 
@@ -72,6 +104,13 @@ def test_too_many_steps_for_cudnn_go_to_triton(monkeypatch):
     assert not triton_ran()
     layer(torch.randn(2, 3, 3))
     assert triton_ran()
+
+
+def test_wrong_weights_are_refused_before_the_operator_reads_them():
+    layer = recurra.GRU(3, 8)
+    layer.weight_hh_l0 = torch.nn.Parameter(torch.zeros(3, 8))
+    with pytest.raises(ValueError, match="weight_hh must have shape"):
+        layer(torch.randn(2, 1, 3), lengths=[1])
 
 
 def test_a_wrong_state_gets_torch_nns_error():
@@ -98,11 +137,16 @@ def second_order(layer, x):
     return torch.autograd.grad(y.square().sum() + c.sum(), x, create_graph=True)[0].square().sum()
 
 
+def second_order_with_lengths(layer, x):
+    y, (h, _) = layer(x, lengths=[2, 4])
+    return torch.autograd.grad(y.square().sum() + h.sum(), x, create_graph=True)[0].square().sum()
+
+
 def in_place(layer, x):
     return layer(x)[0].mul_(2).sum()
 
 
-@pytest.mark.parametrize("loss", [twice, carried, checkpointed, second_order, in_place])
+@pytest.mark.parametrize("loss", [twice, carried, checkpointed, second_order, second_order_with_lengths, in_place])
 def test_it_is_ordinary_pytorch(loss):
     layer, x = recurra.LSTM(3, 8), torch.randn(4, 2, 3, requires_grad=True)
     found = torch.autograd.grad(loss(layer, x), [x, layer.weight_hh_l0])

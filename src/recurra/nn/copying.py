@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 
@@ -15,11 +15,17 @@ class _DetachingCopies(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def deep_copy[T](value: T, shared: Iterable[Any] = ()) -> T:
+def deep_copy[T: nn.Module](module: T, shared: Iterable[Any] = ()) -> T:
     """`copy.deepcopy`, in which the `shared` objects are not copied.
 
     PyTorch refuses to copy a tensor that was computed with gradients, such as a pruned weight or a state that a model
     keeps. Here the copy gets its values.
     """
+    kept = {id(item): item for item in shared}
     with _DetachingCopies():
-        return copy.deepcopy(value, {id(item): item for item in shared})
+        copied = copy.deepcopy(module, dict(kept))
+    for part in copied.modules():
+        # A copy's weights lie apart, and cuDNN would gather them at each call.
+        if isinstance(part, nn.RNNBase) and kept.keys().isdisjoint(map(id, part.parameters())):
+            part.flatten_parameters()
+    return copied

@@ -1,7 +1,6 @@
 """Checks at the boundary. Each error says what arrived and what was expected."""
 
 from collections.abc import Collection, Sequence
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from recurra.torch_internals import assert_async
 
 Lengths = Sequence[int] | Tensor | None
 ASYNCHRONOUS_DEVICES = ("cuda",)
-_AT_MOST = "_recurra_at_most"
+_NUMBERS = "_recurra_numbers"
 
 
 def describe(value: Any) -> str:
@@ -103,15 +102,22 @@ def check_lengths(lengths: Lengths, x: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or is_capturing(values):
         assert_async(((values >= 0) & (values <= steps)).all(), "lengths must be between 0 and T")
         return values.to(x.device)
-    if batch and not values.is_meta and getattr(values, _AT_MOST, inf) > steps:
-        numbers = torch.func.debug_unwrap(values).flatten().tolist()  # Under vmap, of all the samples.
-        if min(numbers) < 0 or max(numbers) > steps:
-            raise ValueError(f"lengths must be between 0 and {steps}, got {min(numbers)} to {max(numbers)}")
-        if x.device.type in ASYNCHRONOUS_DEVICES:
-            # Reading them back waits for the card, so a network's blocks are given a copy that says it was checked.
-            values = values.clone().to(x.device, non_blocking=True)
-            setattr(values, _AT_MOST, steps)
+    if not batch or values.is_meta:
+        return values.to(x.device)
+    known = known_lengths(values)
+    numbers = known or torch.func.debug_unwrap(values).flatten().tolist()  # Under vmap, of all the samples.
+    if min(numbers) < 0 or max(numbers) > steps:
+        raise ValueError(f"lengths must be between 0 and {steps}, got {min(numbers)} to {max(numbers)}")
+    if x.device.type in ASYNCHRONOUS_DEVICES and not known:
+        # Reading them back waits for the card, so a network's blocks are given a copy that carries its numbers.
+        values = values.clone().to(x.device, non_blocking=True)
+        setattr(values, _NUMBERS, numbers)
     return values.to(x.device)
+
+
+def known_lengths(lengths: Tensor) -> list[int] | None:
+    """The numbers in what `check_lengths` returned for a GPU, if it read them."""
+    return getattr(lengths, _NUMBERS, None)
 
 
 def is_capturing(x: Tensor) -> bool:

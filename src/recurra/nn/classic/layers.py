@@ -73,6 +73,8 @@ def run_layers(
     if layer._recurra_noise and layer.training:
         noise, cell = layer._recurra_noise
         options, run_scan = (cell, *options[1:]), noise.before(run_scan)
+    if run_scan is None and resets is None and on_gpu.is_ordinary(x) and on_gpu.operator_takes(layer, x, lengths):
+        return on_gpu.run_operator(layer, options, weights, x, state, lengths)
     results = scan_layers(layer, options, x, state, weights, lengths, resets, run_scan)
     if x.dtype is torch.float32 and not may_autocast():
         return results
@@ -88,13 +90,12 @@ def _exports_any_length(layer: Any, input: Any) -> bool:
 
 def _forward(layer: Any, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None) -> Any:
     plain = lengths is None and resets is None and not (layer._recurra_noise and layer.training)
-    if plain and torch_is_better(input) and not _exports_any_length(layer, input):
-        if not on_gpu.is_ordinary(input):
-            return layer._original.forward(layer, input, hx)
-        if not on_gpu.triton_leads(layer, input):
-            if not torch.is_grad_enabled() or (layer.training and layer.dropout and layer.num_layers > 1):
-                return layer._original.forward(layer, input, hx)
-            return on_gpu.with_every_derivative(layer, _options(layer), _weights(layer), input, hx)
+    if (
+        plain
+        and torch_is_better(input)
+        and not (_exports_any_length(layer, input) or on_gpu.needs_more_than_torch(layer, input))
+    ):
+        return layer._original.forward(layer, input, hx)
     try:
         results = call_layer(layer, run_layers, input, hx, lengths, resets)
     except (TypeError, ValueError) as refusal:

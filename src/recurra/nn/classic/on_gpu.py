@@ -1,6 +1,6 @@
-"""The classic layers on a GPU, where PyTorch's own operator is cuDNN's and takes most calls.
+"""The classic layers on a GPU, where PyTorch's own operator is cuDNN's and takes every call that it can.
 
-That operator has no backward pass in evaluation mode and no second derivatives. `with_every_derivative` adds both.
+That operator has no `lengths`, no backward pass in evaluation mode and no second derivatives. They are added here.
 """
 
 from collections.abc import Sequence
@@ -8,50 +8,94 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from recurra.nn.classic.drop_in import KERNEL_DTYPES
 from recurra.ops.autograd import gradients_through
-from recurra.ops.backends import backend_for
-from recurra.ops.modes import PLAIN, is_traced
+from recurra.ops.backends import requested_backend
+from recurra.ops.checks import known_lengths
+from recurra.ops.modes import PLAIN, needs_plain_pytorch
 from recurra.ops.stack import TORCH_OPERATORS, stack
-from recurra.torch_internals import tree_map_only
 
 MOST_CUDNN_STEPS = 65535  # It fails beyond this.
 
 
+def _is_on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
 def is_ordinary(input: Any) -> bool:
-    """Whether both the Triton scan and PyTorch's operator could take this input, with no tracer looking on."""
-    if type(input) not in PLAIN or input.ndim not in (2, 3) or input.dtype not in KERNEL_DTYPES:
+    """Whether this is a GPU's tensor for which the choice between Triton and PyTorch's operator is open."""
+    if type(input) not in PLAIN or not _is_on_gpu(input):
         return False
-    return not is_traced() and backend_for(input) == "triton"
+    if input.ndim not in (2, 3) or input.dtype not in KERNEL_DTYPES or not input.numel():
+        return False
+    return not (torch.compiler.is_compiling() or requested_backend() or needs_plain_pytorch())
 
 
-def triton_leads(layer: Any, x: Tensor) -> bool:
-    """Whether the Triton scan should take a call that PyTorch's operator could be given."""
-    steps = x.shape[int(layer.batch_first and x.ndim == 3)]
-    return steps > MOST_CUDNN_STEPS
+def operator_takes(layer: Any, x: Tensor, lengths: Tensor | None = None) -> bool:
+    """Whether cuDNN can take an ordinary input. It has no rows of no steps, and needs the lengths on the host."""
+    if lengths is not None and not min(known_lengths(lengths) or [0]):
+        return False
+    return x.shape[int(layer.batch_first and x.ndim == 3)] <= MOST_CUDNN_STEPS
 
 
-def with_every_derivative(layer: Any, options: tuple, weights: Sequence[Tensor], x: Tensor, hx: Any) -> Any:
-    """What torch.nn's `forward` returns when there is no dropout between layers."""
-    batch_axis = 0 if layer.batch_first else 1
+def needs_more_than_torch(layer: Any, input: Any) -> bool:
+    """Whether a plain call is on a GPU and needs derivatives, or has more steps, than torch.nn's `forward` offers."""
+    return is_ordinary(input) and (torch.is_grad_enabled() or not operator_takes(layer, input))
+
+
+def run_operator(
+    layer: Any, options: tuple, weights: Sequence[Tensor], x: Tensor, state: Sequence[Any], lengths: Tensor | None
+) -> Sequence[Tensor]:
+    """The outputs and the final state's fields. Each field of `state` may be None for zeros."""
+    if lengths is not None:  # As on every other device. A plain call has torch.nn's checks, and its speed.
+        stack.check(*stack.arguments(options, (x, lengths, None, *state, *weights)))
+        state = [field if field is None else field.to(x.dtype) for field in state]
     if x.ndim == 2:
-        hx = tree_map_only(Tensor, lambda field: field.unsqueeze(1), hx)
-        y, final = with_every_derivative(layer, options, weights, x.unsqueeze(batch_axis), hx)
-        return y.squeeze(batch_axis), tree_map_only(Tensor, lambda field: field.squeeze(1).clone(), final)
-    state = _zero_state(layer, x) if hx is None else hx
-    layer.check_forward_args(x, state, None)
-    fields, incoming = [state] if isinstance(state, Tensor) else state, _Incoming()
-    x, *rest = _Entry.apply(options, incoming, x, *fields, *weights)
-    state = rest[0] if len(fields) == 1 else rest[: len(fields)]
-    settings = layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first
-    y, *final = _Exit.apply(incoming, *TORCH_OPERATORS[options[0].cell](x, state, rest[len(fields) :], *settings))
-    return y, final[0] if len(final) == 1 else tuple(final)
+        batch_axis = 0 if layer.batch_first else 1
+        state = [field if field is None else field.unsqueeze(1) for field in state]
+        y, *final = run_operator(layer, options, weights, x.unsqueeze(batch_axis), state, lengths)
+        return y.squeeze(batch_axis), *[field.squeeze(1).clone() for field in final]
+    if state[0] is None:
+        shapes = [layer.get_expected_hidden_size(x, None)]
+        shapes += [layer.get_expected_cell_size(x, None)] if len(state) > 1 else []
+        state = [x.new_zeros(shape) for shape in shapes]
+    layer.check_forward_args(x, _as_torch_state(state), None)
+    dropout = layer.dropout if layer.training and layer.num_layers > 1 else 0.0
+    if dropout or not torch.is_grad_enabled():  # cuDNN's masks could not be drawn again for a second derivative.
+        return _operator(layer, options, weights, x, state, lengths, dropout)
+    incoming = _Incoming()
+    x, *rest = _Entry.apply(options, lengths, incoming, x, *state, *weights)
+    return _Exit.apply(incoming, *_operator(layer, options, rest[len(state) :], x, rest[: len(state)], lengths, 0.0))
 
 
-def _zero_state(layer: Any, x: Tensor) -> Any:
-    h = x.new_zeros(layer.get_expected_hidden_size(x, None))
-    return (h, x.new_zeros(layer.get_expected_cell_size(x, None))) if layer.mode == "LSTM" else h
+def _as_torch_state(fields: Sequence[Tensor]) -> Any:
+    return fields[0] if len(fields) == 1 else tuple(fields)
+
+
+def _operator(
+    layer: Any,
+    options: tuple,
+    weights: Sequence[Tensor],
+    x: Tensor,
+    state: Sequence[Tensor],
+    lengths: Tensor | None,
+    dropout: float,
+) -> Sequence[Tensor]:
+    operator, batch_first = TORCH_OPERATORS[options[0].cell], layer.batch_first
+    settings = layer.bias, layer.num_layers, dropout, torch.is_grad_enabled() or dropout > 0, layer.bidirectional
+    if lengths is None:
+        return operator(x, _as_torch_state(state), weights, *settings, batch_first)
+    # The order is found on the card, since sending it there would wait for the card.
+    order, batch_axis = lengths.argsort(descending=True, stable=True), 0 if batch_first else 1
+    longest_first = torch.tensor(sorted(known_lengths(lengths) or (), reverse=True), device="cpu")
+    packed = pack_padded_sequence(x.index_select(batch_axis, order), longest_first, batch_first)
+    sorted_state = _as_torch_state([field.index_select(1, order) for field in state])
+    data, *final = operator(packed.data, packed.batch_sizes, sorted_state, weights, *settings)
+    y = pad_packed_sequence(PackedSequence(data, packed.batch_sizes), batch_first, 0, x.shape[1 - batch_axis])[0]
+    places = order.argsort()
+    return y.index_select(batch_axis, places), *[field.index_select(1, places) for field in final]
 
 
 class _Incoming:
@@ -64,25 +108,27 @@ class _Entry(torch.autograd.Function):
     """Passes the operator's gradients on, unless they are to be differentiated. Then it works them out anew."""
 
     @staticmethod
-    def forward(ctx: Any, options: tuple, incoming: _Incoming, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.options, ctx.incoming = options, incoming
+    def forward(
+        ctx: Any, options: tuple, lengths: Tensor | None, incoming: _Incoming, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.options, ctx.lengths, ctx.incoming = options, lengths, incoming
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         aliases = [tensor.detach() for tensor in tensors]  # They stay in cuDNN's flat buffer.
         ctx.mark_non_differentiable(
-            *[x for x, needed in zip(aliases, ctx.needs_input_grad[2:], strict=True) if not needed]
+            *[x for x, needed in zip(aliases, ctx.needs_input_grad[3:], strict=True) if not needed]
         )
         return tuple(aliases)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
-            return None, None, *gradients
-        (x, *rest), (needs_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad[2:]
+            return None, None, None, *gradients
+        (x, *rest), (needs_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad[3:]
         incoming, ctx.incoming.gradients = ctx.incoming.gradients, ()
-        tensors, wanted = (x, None, None, *rest), (needs_x, False, False, *needed)  # No lengths and no resets.
+        tensors, wanted = (x, ctx.lengths, None, *rest), (needs_x, False, False, *needed)
         d_x, _, _, *found = gradients_through(stack.twice_differentiable, ctx.options, tensors, incoming, wanted)
-        return None, None, d_x, *found
+        return None, None, None, d_x, *found
 
 
 class _Exit(torch.autograd.Function):
