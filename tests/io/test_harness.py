@@ -129,7 +129,7 @@ def test_the_documented_command_runs_on_a_cpu(model, tmp_path, monkeypatch, caps
         "{task: read, custom_dataset: !function rows.load, test_split: test, output_type: loglikelihood_rolling,"
         " doc_to_text: '', doc_to_target: text, metric_list: [{metric: bits_per_byte}]}"
     )
-    arguments = "--model recurra --model_args pretrained=my-model --tasks read.yaml --batch_size auto"
+    arguments = "--model recurra --model_args pretrained=my-model --tasks read --batch_size auto --include_path ."
     monkeypatch.setattr(sys, "argv", ["harness", *arguments.split()])
     cli_evaluate()
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "bits_per_byte" in line)
