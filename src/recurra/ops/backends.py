@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from recurra.ops.checks import check_choice
-from recurra.torch_internals import constant_to_dynamo
+from recurra.torch_internals import LACKED_BY_KERNELS, constant_to_dynamo
 
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 _PACKAGES = {"reference": "recurra.kernels.reference", "cpu": "recurra.kernels.cpu", "triton": "recurra.kernels.gpu"}
@@ -25,6 +25,12 @@ class _Choice(threading.local):
 
 _choice = _Choice()
 unavailable: set[str] = set()
+if LACKED_BY_KERNELS:
+    unavailable.update(_DEFAULTS.values())
+    warnings.warn(
+        f"recurra's kernels cannot run (this release of PyTorch lacks {LACKED_BY_KERNELS}); plain PyTorch runs instead",
+        stacklevel=1,
+    )
 
 
 @contextmanager
