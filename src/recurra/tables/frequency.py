@@ -15,7 +15,8 @@ MAX_STRAYS = 0.1  # The share of times that may lie outside the usual weekdays.
 def infer(times: pd.Index, series: np.ndarray) -> Timeline:
     """Find the timeline of moments that are sorted within each series."""
     if not isinstance(times, pd.DatetimeIndex):
-        stride = _usual(np.round(_gaps(times.to_numpy(), series), 9))
+        gaps = np.round(_gaps(times.to_numpy(), series), 9)
+        stride = _usual(gaps) if len(gaps) else 1
         return _fitted(Timeline("count", stride, anchor=times[-1:].item()), times, series)
     zone = _zone(times)
     wall = times.tz_localize(None)
@@ -74,7 +75,7 @@ def _gaps(position: np.ndarray, series: np.ndarray) -> np.ndarray:
 
 def _usual(values: np.ndarray) -> int:
     if not len(values):
-        raise InputError("no series has two different times, so the frequency cannot be told")
+        raise InputError("no series has two different times, so the frequency cannot be told; give it with freq=...")
     distinct, counts = np.unique(values, return_counts=True)
     return distinct[counts.argmax()].item()
 
@@ -82,7 +83,7 @@ def _usual(values: np.ndarray) -> int:
 def _fitted(timeline: Timeline, times: pd.Index, series: np.ndarray) -> Timeline:
     """Accept a timeline only if the moments keep to its steps."""
     strides = _gaps(timeline.position(times), series) / timeline.stride
-    if (abs(strides - strides.round()) > 0.3).mean() > 0.02:
+    if (abs(strides - strides.round()) > 0.3).sum() > 0.02 * len(strides):
         raise InputError(
             f"the times are irregular: the usual step is {timeline}, but many fall in between; "
             "choose a step with freq=... (such as h, D or MS) and say how to combine rows with duplicates=..."
