@@ -26,7 +26,7 @@ from torch import Tensor
 from recurra.errors import InputError
 
 FORMAT = "recurra"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It differs from 1 in the forecaster alone.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _STAGING = ".recurra-staging"
@@ -45,6 +45,7 @@ class Saved(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, Tensor]  # Names that were tied hold the same object.
     files: dict[str, bytes]
+    version: int
 
 
 def write(
@@ -182,7 +183,7 @@ def _read(folder: Path, kind: str | None, dtype: torch.dtype | None) -> Saved:
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read the model in {folder}: {error}") from error
     tensors |= {alias: tensors[name] for alias, name in header["tied"].items() if name in tensors}
-    return Saved(header["kind"], header["config"], tensors, files)
+    return Saved(header["kind"], header["config"], tensors, files, header["format_version"])
 
 
 def _identify_save(folder: Path) -> tuple[int, int] | None:

@@ -54,6 +54,15 @@ def test_fit_save_and_reuse(run, tmp_path):
     pd.testing.assert_series_equal(again["forecast"], forecast["forecast"][:3])
 
 
+def test_no_fit_uses_the_plan_and_draws(run, tmp_path):
+    status, out, err = run("sales.csv --horizon 5 --id shop --future plan.csv --no-fit --plot f.svg")
+    assert status == 0
+    assert "business days" in err
+    assert "backtest" not in err
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(out))["forecast"], run.table["Sales"][120:], atol=0.2)
+    assert "<svg" in (tmp_path / "f.svg").read_text()
+
+
 def test_every_column_of_numbers_is_forecast_by_default(run):
     status, out, _ = run("sales.csv --horizon 2")
     assert status == 0
@@ -71,6 +80,7 @@ def test_every_column_of_numbers_is_forecast_by_default(run):
         ("sales.csv --horizon 3 --quantiles high", "--quantiles takes numbers"),
         ("sales.csv --horizon 9 --future plan.csv", "must cover the 9 steps"),
         ("sales.csv --model m --save n", "--model fits nothing"),
+        ("sales.csv --horizon 3 --no-fit --save n", "--no-fit takes none of"),
     ],
 )
 def test_errors_are_one_line(run, line, message):

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from recurra.errors import InputError
-from recurra.forecast import Forecaster
+from recurra.forecast import Forecaster, SeriesWarning
+from recurra.forecast.seasons import choose_seasons
+from recurra.tables.timeline import Timeline
 
 QUANTILES = ["q0.01", "q0.1", "q0.5", "q0.9", "q0.999"]
 
@@ -23,12 +25,12 @@ def weekly(count, seed=0):
 
 
 def quick(horizon, **options):
-    return Forecaster(horizon, **{"steps": 8, **options})
+    return Forecaster(horizon, **{"steps": 0, **options})
 
 
 @pytest.fixture(scope="module")
 def fitted():
-    return quick(7, quantiles=[0.9, 0.1, 0.5, 0.01, 0.999]).fit(weekly(500)[1])
+    return quick(7, quantiles=[0.9, 0.1, 0.5, 0.01, 0.999], steps=4).fit(weekly(500)[1])
 
 
 def test_forecast_finds_the_signal_with_ordered_quantiles(fitted):
@@ -64,10 +66,10 @@ def test_saved_forecaster_is_the_same_and_can_train_further(fitted, tmp_path):
 def test_a_fit_is_quiet_repeatable_and_leaves_its_surroundings_alone(capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame, state = weekly(100)[1], torch.get_rng_state()
-    first = quick(3).fit(frame)
+    first = quick(3, steps=2).fit(frame)
     pd.testing.assert_frame_equal(frame, weekly(100)[1])
     frame["y"] = 0.0
-    pd.testing.assert_frame_equal(first.predict(), quick(3).fit(weekly(100)[1]).predict(), check_exact=True)
+    pd.testing.assert_frame_equal(first.predict(), quick(3, steps=2).fit(weekly(100)[1]).predict(), check_exact=True)
     assert torch.equal(state, torch.get_rng_state())
     assert capfd.readouterr() == ("", "")
     assert not list(tmp_path.iterdir())
@@ -90,7 +92,7 @@ def test_backtest_is_calibrated_and_cannot_see_ahead():
     np.testing.assert_array_equal(result["seasonal_naive"], frame["y"][-287:-7])
     assert (result["ds"] - result["cutoff"]).dt.days.tolist() == list(range(1, 8)) * 40
     assert 0.72 < result["y"].between(result["q0.1"], result["q0.9"]).mean() < 0.88
-    changed = quick(7).backtest(frame.assign(y=frame["y"] - 500 * (frame.index >= 620)), windows=40)
+    changed = quick(7).backtest(frame.assign(y=frame["y"] - 500 * (frame.index >= 620))[:634], windows=2)
     pd.testing.assert_series_equal(changed["forecast"][:7], result["forecast"][:7])
 
 
@@ -99,7 +101,7 @@ def test_holidays_are_learned_without_a_calendar():
     fourth_thursday = (dates.month == 11) & (dates.day_of_week == 3) & (dates.day > 21) & (dates.day < 29)
     signal = 50.0 - 20 * fourth_thursday - 30 * ((dates.month == 12) & (dates.day == 25))
     frame = pd.DataFrame({"ds": dates, "y": signal + noise(len(dates))})
-    np.testing.assert_allclose(quick(40).fit(frame[:-40]).predict()["forecast"], signal[-40:], atol=3)
+    np.testing.assert_allclose(quick(40, lookback=14).fit(frame[:-40]).predict()["forecast"], signal[-40:], atol=3)
 
 
 def test_the_season_of_an_undated_series_is_found():
@@ -130,19 +132,99 @@ def test_a_leading_series_helps_as_covariate_or_channel(options):
     np.testing.assert_allclose(forecast["forecast"], lead[600:], atol=0.25)
 
 
-def test_the_xlstm_learns_what_no_linear_map_can():
-    """Each series jumps by the size of a covariate, up or down according to a static label."""
-    size = noise((20, 122), 1)
-    y = np.where(np.arange(20) % 2, 1, -1)[:, None] * abs(size) + noise((20, 122)) / 20
-    ids = np.arange(20).repeat(122)
-    frame = pd.DataFrame({"unique_id": ids, "ds": np.tile(range(122), 20), "y": y.ravel(), "size": size.ravel()})
-    frame["kind"] = np.where(ids % 2, "up", "down")
-    forecaster = Forecaster(2, future=["size"], static=["kind"], steps=250).fit(frame[frame["ds"] < 120])
-    forecast = forecaster.predict(future=frame[frame["ds"] >= 120])
-    assert forecast["unique_id"].tolist() == np.arange(20).repeat(2).tolist()
-    assert abs(forecast["forecast"] - y[:, 120:].ravel()).mean() < 0.2  # A linear map misses by 0.47.
+def test_an_effect_may_bend():
+    heat = 15 + 8 * noise(407, 1)
+    frame = weekly(407)[1].assign(heat=heat)
+    frame["y"] += 3 * abs(heat - 15)
+    forecast = Forecaster(7, future=["heat"]).predict(frame.assign(y=frame["y"][:400]))
+    np.testing.assert_allclose(forecast["forecast"], frame["y"][400:], atol=4)
 
 
+def test_fine_tuning_learns_what_no_regression_can():
+    """The series is the product of two covariates."""
+    first, second = np.sign(noise((2, 612), 1))
+    frame = pd.DataFrame({"ds": range(612), "y": first * second + noise(612) / 20, "first": first, "second": second})
+    forecaster = Forecaster(12, future=["first", "second"], steps=20).fit(frame[:600])
+    assert abs(forecaster.predict(future=frame[600:])["forecast"] - frame["y"][600:].array).mean() < 0.2  # Not 1.
+    assert forecaster.report.tuning_steps > 0
+
+
+def test_a_static_covariate_tells_series_apart_that_their_histories_cannot():
+    """Each noisy series drifts up or down according to its label, and a new one has only that to go by."""
+    ids, steps = np.divmod(np.arange(60 * 9), 9)
+    y = 20 + np.where(ids % 2, 0.5, -0.5) * steps + noise(len(ids))
+    frame = pd.DataFrame({"unique_id": ids, "ds": steps, "y": y, "kind": np.where(ids % 2, "up", "down")})
+    forecaster = Forecaster(2, static=["kind"], steps=4).fit(frame)
+    down, up = (forecaster.predict(frame[:3].assign(kind=kind))["forecast"] for kind in ("down", "up"))
+    assert (up > down + 0.2).all()
+
+
+def test_fine_tuning_that_harms_the_held_out_windows_is_undone(monkeypatch):
+    monkeypatch.setattr(
+        "recurra.forecast.neural.quantile_loss", lambda network, batch: network(batch.inputs).mean().exp()
+    )
+    frame = weekly(150)[1]
+    harmed = quick(7, steps=4).fit(frame)
+    assert harmed.report.tuning_steps == 0
+    pd.testing.assert_frame_equal(harmed.predict(), quick(7).fit(frame).predict(), check_exact=True)
+
+
+def test_a_forecast_needs_no_fit_and_depends_on_the_history_alone():
+    signal, frame = weekly(207)
+    forecaster, alone = Forecaster(7), frame[:200]
+    forecast = forecaster.predict(alone)
+    np.testing.assert_allclose(forecast["forecast"], signal[200:], atol=1)
+    assert forecaster.report is None
+    pd.testing.assert_series_equal(forecaster.history(alone)["y"], alone["y"])
+    others = [frame[170:200].assign(unique_id="short"), alone.assign(unique_id="scaled", y=alone["y"] * 1e6)]
+    together = forecaster.predict(pd.concat([*others, alone])).set_index("unique_id")
+    np.testing.assert_allclose(together.loc["a", "q0.9"], forecast["q0.9"], rtol=1e-5)
+    np.testing.assert_allclose(together.loc["scaled", "q0.9"], forecast["q0.9"] * 1e6, rtol=1e-5)
+    with pytest.warns(SeriesWarning, match="not used without a fit: x"):
+        Forecaster(7, past=["x"]).predict(alone.assign(x=noise(200)))
+
+
+@pytest.mark.parametrize("days", [6, 7])
+def test_hours_have_a_week_of_the_length_that_their_values_show(days):
+    hours = np.arange(24 * (5 * days + 1))
+    signal = 20 + 80 * np.sin(hours * np.pi / 24) ** 2 * np.where(hours // 24 % days >= days - 2, 0.4, 1)
+    frame = pd.DataFrame(
+        {"ds": pd.date_range("2025-01-06", periods=len(hours), freq="h"), "y": signal + noise(len(hours))}
+    )
+    np.testing.assert_allclose(Forecaster(96).predict(frame[:-96])["forecast"], signal[-96:], atol=5)
+
+
+def test_a_trend_is_not_taken_for_a_shorter_week():
+    hours = np.arange(700)
+    y = hours / 10 + 20 * np.sin(hours * np.pi / 12) + noise(700)
+    assert choose_seasons([y], Timeline("count", 1)) == (24, 168)
+
+
+def test_one_point_is_enough():
+    dated = pd.DataFrame({"ds": ["2025-03-01"], "y": 40})
+    assert Forecaster(2, freq="MS").predict(dated)["ds"].dt.month.tolist() == [4, 5]
+    np.testing.assert_allclose(Forecaster(2).predict(dated.assign(ds=7))[["ds", "forecast"]], [[8, 40], [9, 40]], 0.1)
+    with pytest.raises(InputError, match="give it with freq"):
+        Forecaster(2).predict(dated)
+
+
+def test_the_longest_horizon_keeps_the_season_and_widens_the_band():
+    signal, frame = weekly(5300)
+    forecast = Forecaster(5000).predict(frame[:300])
+    assert np.corrcoef(forecast["forecast"][-700:], signal[-700:])[0, 1] > 0.9
+    first, last = (forecast["q0.9"] - forecast["q0.1"]).to_numpy()[[range(7), range(-7, 0)]].mean(1)
+    assert last > 2 * first
+
+
+def test_a_season_that_the_calendar_does_not_name_is_found():
+    signal = 50 + np.resize(noise(13) * 5, 413)
+    frame = pd.DataFrame(
+        {"ds": pd.date_range("2025-01-01", periods=400, freq="h"), "y": signal[:400] + noise(400, 1) / 2}
+    )
+    np.testing.assert_allclose(Forecaster(13).predict(frame)["forecast"], signal[400:], atol=1)
+
+
+@pytest.mark.filterwarnings("ignore:new, with")
 def test_awkward_series_side_by_side():
     series = {
         "constant": np.full(60, 7.0),
@@ -203,5 +285,5 @@ def test_history_of_another_frequency_is_refused(fitted):
 def test_a_sensor_that_died_long_ago_does_not_drift_off_its_scale():
     steps, noise = np.arange(3000), np.random.default_rng(0).normal(0, 0.1, (2, 3000))
     frame = pd.DataFrame({"ds": steps, "alive": noise[0], "dead": np.where(steps < 200, steps / 20 + noise[1], np.nan)})
-    forecast = Forecaster(5, steps=5).fit(frame).predict()
+    forecast = quick(5, lookback=20).fit(frame).predict()
     assert forecast.query("unique_id == 'dead'")["forecast"].between(5, 15).all()

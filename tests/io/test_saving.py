@@ -211,7 +211,7 @@ def test_weights_from_another_program_load_unless_they_are_quantised(tmp_path):
         (lambda header: header["config"].update(hidden_size=10**10), "no weight has an axis"),
         (lambda header: header["config"].update(batch_first="false"), "batch_first cannot be 'false'"),
         (lambda header: header.update(kind="os.system"), "does not know"),
-        (lambda header: header.update(format_version=2), "upgrade recurra"),
+        (lambda header: header.update(format_version=99), "upgrade recurra"),
         (lambda header: header["config"].update(hidden_size=10**6), r"weight_ih_l0 is \(24, 8\)"),
         (lambda header: header["config"].update(num_layers=3), "missing: weight_ih_l2"),
         (lambda header: header["config"].update(colour="red"), "colour"),

@@ -61,9 +61,12 @@ def forecast(
     cap: Annotated[float | None, _model("X", "Forecast nothing above this.")] = None,
     save: Annotated[Path | None, _model("DIR", "Save the fitted forecaster.")] = None,
     model: Annotated[Path | None, _model("DIR", "Use a saved forecaster, without fitting.")] = None,
+    no_fit: Annotated[
+        bool, Option("--no-fit", help="Use the pretrained xLSTM as it is.", rich_help_panel="Model")
+    ] = False,
     season: Annotated[int | None, _model("N", "Steps in the main season.")] = None,
-    minutes: Annotated[float | None, _model("M", "Training time for the xLSTM.")] = None,
-    seed: Annotated[int | None, _model("S", "Seed of the training.")] = None,
+    minutes: Annotated[float | None, _model("M", "Time for fine-tuning the xLSTM.")] = None,
+    seed: Annotated[int | None, _model("S", "Seed of the fine-tuning.")] = None,
 ) -> None:
     """Forecast the series in a table, and write the forecast as CSV."""
     _check_outputs([table, future], out, plot, save)
@@ -73,6 +76,8 @@ def forecast(
         raise InputError(
             "--model fits nothing, so it takes none of --save, --past, --static, --season, --minutes, --seed"
         )
+    if no_fit and any(option is not None for option in (model, save, past, static, minutes, seed)):
+        raise InputError("--no-fit takes none of --model, --save, --past, --static, --minutes, --seed")
     try:
         levels = [float(level) for text in quantiles or () for level in text.replace(",", " ").split()]
     except ValueError as error:
@@ -120,7 +125,9 @@ def forecast(
         if model is None:
             options: dict[str, Any] = {"season": season, "minutes": minutes, "seed": seed or 0, "progress": not quiet}
             options |= rules | {"floor": floor, "cap": cap}
-            forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), **roles, **options).fit(frame)
+            forecaster = Forecaster(horizon or 0, levels or (0.1, 0.9), **roles, **options)
+            if not no_fit:
+                forecaster.fit(frame)
         else:
             if lacking := [name for name in forecaster.future if name not in frame]:
                 raise InputError(f"the saved forecaster needs {', '.join(lacking)} in a table after --future")
@@ -135,7 +142,7 @@ def forecast(
             forecaster.save(save)
             say(f"saved the forecaster in {save}")
 
-        newer = None if model is None else frame
+        newer = frame if no_fit or model is not None else None
         result = forecaster.predict(newer).groupby("unique_id", sort=False).head(horizon or forecaster.horizon)
         if out is None:
             typer.echo(to_csv(result, fiscal_labels), nl=False)

@@ -1,4 +1,9 @@
-"""Forecasting: tables in, forecasts with calibrated bands out."""
+"""Forecasting: tables in, forecasts with calibrated bands out.
+
+`forecaster` lays a frame out as a `panel`, and `tracks` takes its `typos` and `effects` out. `model` forecasts the rest
+with the pretrained `network`, which `neural` feeds with `features` and fine-tunes. A fit adds the `linear` map and the
+`blend`.
+"""
 
 from recurra.errors import require
 

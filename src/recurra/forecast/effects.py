@@ -1,99 +1,121 @@
-"""What the calendar and known covariates add to one series: cycles, holidays and regression effects.
+"""What known covariates and holidays do to one series. It is taken out before forecasting, and put back after.
 
-Each effect is shrunk by how much it varies between repeats, so a series without it keeps none.
+Each effect is estimated from the series' own history, and shrunk by how uncertain it is.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from dateutil.easter import easter
 
-from recurra.tables.timeline import DAY, Timeline
+from recurra.forecast.cycles import credence, cycle
 
-YEAR_PHASES = 365
 HOLIDAY_KEYS = 12 * 35 + 1  # The last key stands for "no such day".
-CYCLE_DOUBT = 2.0  # An effect survives if its squared t-statistic exceeds this.
-YEAR_DOUBT = 3.0
-HOLIDAY_DOUBT = 9.0
+HOLIDAY_DOUBT = 9.0  # An effect survives if its squared t-statistic exceeds this.
 COVARIATE_DOUBT = 4.0
+BEND_DOUBT = 8.0
+MAX_EXCESS = np.log(3)  # A factor goes at most this far beyond those of the history.
 
 
-@dataclass(frozen=True)
-class Calendar:
-    """The effects that are looked for. Each gives every row a key, and its estimate is a table over those keys."""
+class Effect(NamedTuple):
+    """An observed value is `factor` times the underlying one, plus `offset`."""
 
-    cycles: tuple[int, ...]
-    year: float  # Steps in a year, or 0 for no yearly effect.
-    holidays: bool
+    factor: np.ndarray
+    offset: np.ndarray
 
-    @classmethod
-    def infer(cls, timeline: Timeline, cycles: list[int], length: int) -> "Calendar":
-        year = timeline.steps_a_year()
-        year = year if length >= 2 * year else 0
-        return cls(tuple(cycle for cycle in cycles if length >= 2 * cycle), year, year > 0 and timeline.stride == DAY)
+    def removed_from(self, y: np.ndarray) -> np.ndarray:
+        return (y - self.offset) / self.factor
 
-    def sizes(self) -> list[int]:
-        return [*self.cycles, *[YEAR_PHASES] * bool(self.year), *[HOLIDAY_KEYS] * 4 * self.holidays]
-
-    def offsets(self) -> np.ndarray:
-        return np.cumsum([0, *self.sizes()])[:-1]
-
-    def keys(self, steps: np.ndarray, times: pd.Index) -> np.ndarray:
-        """The (N, effects) keys of rows, each counted from the start of its own table."""
-        keys = [steps % cycle for cycle in self.cycles]
-        if self.year:
-            keys.append((times.day_of_year - 1) * YEAR_PHASES // (365 + times.is_leap_year))
-        if self.holidays:
-            month, none = (times.month - 1) * 35, HOLIDAY_KEYS - 1
-            years, which = np.unique(times.year, return_inverse=True)
-            after_easter = times.day_of_year - np.array([easter(year).timetuple().tm_yday for year in years])[which]
-            keys += [
-                month + times.day,
-                month + (times.day - 1) // 7 * 7 + times.day_of_week,  # Such as the fourth Thursday of November.
-                np.where(times.days_in_month - times.day < 7, month + times.day_of_week, none),
-                np.where((after_easter >= -3) & (after_easter <= 50), after_easter + 3, none),
-            ]
-        return np.array(keys, np.int64).reshape(len(keys), len(steps)).T
-
-    def estimate(self, y: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """All tables, end to end, for a series with NaN in its blanks."""
-        tables = [np.zeros(size) for size in self.sizes()]
-        yearly = len(self.cycles) if self.year else None
-        for index in sorted(range(len(tables)), key=lambda index: index == yearly):  # Holidays would blur the year.
-            key = keys[:, index]
-            if index < len(self.cycles):
-                tables[index] = _cycle(y, key, self.cycles[index], self.cycles[index], CYCLE_DOUBT)
-            elif index == yearly:  # It has many harmonics and few repeats, so the finer ones need stronger evidence.
-                doubt = YEAR_DOUBT + np.log1p(np.arange(YEAR_PHASES // 2 + 1))
-                tables[index] = _cycle(y, key, YEAR_PHASES, self.year, doubt)
-            else:
-                tables[index] = _holidays(y, key)
-            y = y - tables[index][key]
-        return np.concatenate([np.zeros(0), *tables])
+    def applied_to(self, y: np.ndarray) -> np.ndarray:
+        return y * self.factor + self.offset
 
 
-def strongest_cycle(y: np.ndarray) -> int:
-    """The season of an undated series: the first clear peak in the autocorrelation of its changes, or else 1."""
-    best, longest = 1, min(len(y) // 3, 400)
-    if longest < 4:
-        return best
-    for changes in (np.diff(y), y - _trend(y, longest)):  # Noise hides a slow cycle in the changes.
-        changes = np.nan_to_num(changes - np.nanmean(changes)) if np.isfinite(changes).any() else np.zeros(len(y))
-        covariance = np.fft.irfft(abs(np.fft.rfft(changes, 2 * len(changes))) ** 2)[: longest + 1]
-        correlation = covariance / max(covariance[0], 1e-300)
-        rise = correlation - np.maximum(np.minimum.accumulate(correlation), 0)
-        peaks = np.flatnonzero((correlation[1:-1] > correlation[:-2]) & (correlation[1:-1] >= correlation[2:])) + 1
-        floor = max(0.25 if best == 1 and len(changes) < len(y) else 0.5, 3.5 / len(y) ** 0.5)
-        if len(peaks) and rise[peaks].max() > floor:
-            first = peaks[rise[peaks] >= 0.7 * rise[peaks].max()][0]
-            near = peaks[(peaks >= first) & (peaks < 1.5 * first)]
-            return int(near[rise[near].argmax()])
-    return best
+def of_covariates(y: np.ndarray, covariates: np.ndarray, season: int) -> Effect:
+    """The effect at each row of `covariates`, of which `y` covers the first: a factor, unless a sum fits better."""
+    lag, planned = season if len(y) >= 4 * season else 1, np.nan_to_num(covariates)
+    ones, seen = np.ones(len(planned)), np.isfinite(y)
+    if not seen.any():
+        return Effect(ones, 0 * ones)
+    bends = _bends(covariates, len(y))
+
+    def regressed(values: np.ndarray, excess: float | None = None) -> np.ndarray:
+        slopes, rest = _regression(values, covariates[: len(y)], lag)
+        effect = planned @ slopes
+        if bends.shape[1]:
+            slopes, bent_rest = _regression(values, np.hstack([covariates, bends])[: len(y)], lag)
+            if rest - bent_rest > BEND_DOUBT * bends.shape[1] * rest / seen.sum():
+                effect = np.hstack([planned, np.nan_to_num(bends)]) @ slopes
+        effect -= np.median(effect[: len(y)][seen])  # The usual state, such as no promotion, has no effect.
+        low, high = effect[: len(y)][seen].min(), effect[: len(y)][seen].max()
+        inside, excess = effect.clip(low, high), excess or 2 * (high - low) + 1e-300
+        return inside + excess * np.tanh((effect - inside) / excess)
+
+    def misfit(effect: Effect) -> float:
+        known = Effect(effect.factor[: len(y)], effect.offset[: len(y)])
+        return np.nansum(abs(known.removed_from(y)[lag:] - known.removed_from(y)[:-lag]) * known.factor[lag:])
+
+    added = Effect(ones, regressed(y))
+    if np.nanmin(y) < 0:
+        return added
+    multiplied = Effect(np.exp(regressed(np.log(np.where(y > 0, y, np.nan)), MAX_EXCESS)), 0 * ones)
+    if misfit(multiplied) < 1.02 * misfit(added):
+        return multiplied
+    if np.nanmin(y) == 0:
+        return added
+    # What has always sold is not taken below a third of its worst.
+    return Effect(ones, np.maximum(added.offset, added.offset[: len(y)][seen].min() - np.nanmin(y) * 2 / 3))
 
 
-def covariate_effects(y: np.ndarray, covariates: np.ndarray, season: int) -> np.ndarray:
-    """Regression coefficients, found after filtering out the season and persistence that would confound them."""
+def holiday_keys(days: pd.DatetimeIndex) -> np.ndarray:
+    """(4, N) names of each day: its date, two ways of counting its weekday in the month, and its place by Easter."""
+    month, none = (days.month - 1) * 35, HOLIDAY_KEYS - 1
+    years, which = np.unique(days.year, return_inverse=True)
+    after_easter = days.day_of_year - np.array([easter(year).timetuple().tm_yday for year in years])[which]
+    keys = [
+        month + days.day,
+        month + (days.day - 1) // 7 * 7 + days.day_of_week,  # Such as the fourth Thursday of November.
+        np.where(days.days_in_month - days.day < 7, month + days.day_of_week, none),
+        np.where((after_easter >= -3) & (after_easter <= 50), after_easter + 3, none),
+    ]
+    return np.array(keys, np.int64)
+
+
+def of_holidays(y: np.ndarray, keys: np.ndarray, week: int) -> Effect:
+    """The effect at each day of `keys`, of which `y` covers the first: a factor, if the series is always above 0."""
+    positive, effect = not (y <= 0).any(), np.zeros(keys.shape[1])
+    rest = pd.Series(np.log(y) if positive else y)
+    rest -= np.resize(cycle(rest.to_numpy(), week), len(y))
+    rest -= rest.rolling(15, center=True, min_periods=5).median()
+    for key in keys:
+        effect += _standing_out(rest - effect[: len(y)], key[: len(y)])[key]
+    return Effect(np.exp(effect), 0 * effect) if positive else Effect(np.ones_like(effect), effect)
+
+
+def _standing_out(rest: pd.Series, key: np.ndarray) -> np.ndarray:
+    """How far each kind of day stands out from the fortnight around it, where it does so year after year."""
+    groups = rest.groupby(key)
+    effect, count = groups.median(), groups.count()
+    noise = np.maximum(rest.abs().mean() ** 2 * np.pi / 2, (groups.quantile(0.75) - groups.quantile(0.25)) ** 2 / 2)
+    table = np.zeros(HOLIDAY_KEYS)
+    kept = effect * credence(effect**2, noise * np.pi / 2 / count, HOLIDAY_DOUBT) * (count >= 2)
+    table[effect.index] = kept.fillna(0)
+    table[-1] = 0
+    return table
+
+
+def _bends(covariates: np.ndarray, known: int) -> np.ndarray:
+    """Columns that let the effect of a continuous covariate bend, as that of temperature on load does."""
+    columns = [np.empty((len(covariates), 0))]
+    for column in covariates.T:
+        seen = column[:known][np.isfinite(column[:known])]
+        if len(np.unique(seen)) >= 30:
+            columns.append(np.maximum(column[:, None] - np.quantile(seen, [0.2, 0.5, 0.8]), 0))
+    return np.hstack(columns)
+
+
+def _regression(y: np.ndarray, covariates: np.ndarray, season: int) -> tuple[np.ndarray, float]:
+    """Coefficients and the squares left, after filtering out the season and persistence that would confound them."""
     table = np.column_stack([y, covariates])
     table = table[season:] - table[:-season]
     coefficients, persistence = np.zeros(covariates.shape[1]), 0.0
@@ -101,74 +123,13 @@ def covariate_effects(y: np.ndarray, covariates: np.ndarray, season: int) -> np.
         filtered = table[1:] - persistence * table[:-1]
         filtered = filtered[np.isfinite(filtered).all(1)]
         if not covariates.shape[1] or len(filtered) < 2 * table.shape[1] + 4:
-            return coefficients
+            return coefficients, np.nan
         x = filtered[:, 1:]
         inverse = np.linalg.inv(x.T @ x + 1e-3 * np.diag((x**2).sum(0)) + 1e-9 * np.eye(x.shape[1]))
         coefficients = inverse @ x.T @ filtered[:, 0]
         rest = np.nan_to_num(table[:, 0] - table[:, 1:] @ coefficients)
-        persistence = float(rest[1:] @ rest[:-1] / (rest @ rest + 1e-12))
+        persistence = float(rest[1:] @ rest[:-1] / (rest @ rest + 1e-300))
     explained = x @ coefficients
-    noise = np.var(filtered[:, 0] - explained) * np.linalg.matrix_rank(x)
-    return coefficients * _credence(explained @ explained, noise, COVARIATE_DOUBT)
-
-
-def _credence(power: np.ndarray, noise: np.ndarray, doubt: float | np.ndarray) -> np.ndarray:
-    return np.maximum(0, 1 - doubt * noise / np.maximum(power, 1e-300))
-
-
-def _trend(y: np.ndarray, width: int) -> np.ndarray:
-    """A centred moving average, continued in a straight line where it runs off either end."""
-    average = pd.Series(y).rolling(width, center=True, min_periods=(width + 1) // 2).mean().to_numpy(copy=True)
-    average[: width // 2] = average[len(y) - (width - 1) // 2 :] = np.nan
-    known = np.flatnonzero(np.isfinite(average))
-    if not len(known):
-        return average
-    reach = min(2 * width, len(known) - 1)
-    rows = np.arange(len(y))
-    trend = np.interp(rows, known, average[known])
-    for edge, inner, outside in (
-        (known[0], known[reach], rows < known[0]),
-        (known[-1], known[-1 - reach], rows > known[-1]),
-    ):
-        trend[outside] += (rows[outside] - edge) * (average[edge] - average[inner]) / ((edge - inner) or 1)
-    return trend
-
-
-def _cycle(y: np.ndarray, phase: np.ndarray, size: int, period: float, doubt: float | np.ndarray) -> np.ndarray:
-    """A periodic profile: the mean spectrum of the repeats, keeping the harmonics on which they agree."""
-    width = round(period)
-    rest = y - _trend(y, width)
-    age = np.arange(len(y))[::-1] // width
-    seen = np.isfinite(rest)
-    count = np.bincount(age, seen)
-    whole = (count > 0.6 * count.max()) & (np.bincount(age) > 0.9 * width)
-    if whole.sum() < 2:
-        return np.zeros(size)
-    weights = 0.5 ** (np.flatnonzero(whole) / max(4, len(whole) / 6))  # Seasons drift, so recent repeats count more.
-    weights /= weights.sum()
-    mean = np.zeros(size // 2 + 1, complex)
-    for _ in range(2):  # The second pass measures departures from the first, so blanks count as none.
-        departures = np.nan_to_num(rest - np.fft.irfft(mean, size)[phase])
-        repeats = np.bincount(age * size + phase, departures, len(count) * size).reshape(-1, size)[whole]
-        spectra = np.fft.rfft(repeats) * size / width
-        spectra[:, width // 2 + 1 :] = spectra[:, 0] = 0
-        mean += weights @ spectra
-    share = weights @ weights
-    noise = weights @ abs(spectra - weights @ spectra) ** 2 * share / (1 - share)
-    if whole.sum() < 8:  # Few repeats give a rough variance; neighbouring harmonics steady it.
-        noise[1:] = np.maximum(noise[1:], np.convolve(np.pad(noise[1:], 2, "edge"), np.ones(5) / 5, "valid"))
-    return np.fft.irfft(mean * _credence(abs(mean) ** 2, noise, doubt), size)
-
-
-def _holidays(y: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """How far each kind of day stands out from the fortnight around it, where it does so year after year."""
-    series = pd.Series(y)
-    rest = series - series.rolling(15, center=True, min_periods=5).median()
-    groups = rest.groupby(key)
-    effect, count = groups.median(), groups.count()
-    noise = np.maximum(rest.abs().mean() ** 2 * np.pi / 2, (groups.quantile(0.75) - groups.quantile(0.25)) ** 2 / 2)
-    table = np.zeros(HOLIDAY_KEYS)
-    kept = effect * _credence(effect**2, noise * np.pi / 2 / count, HOLIDAY_DOUBT) * (count >= 2)
-    table[effect.index] = kept.fillna(0)
-    table[-1] = 0
-    return table
+    variance = np.var(filtered[:, 0] - explained)
+    trust = credence(explained @ explained, variance * np.linalg.matrix_rank(x), COVARIATE_DOUBT)
+    return coefficients * trust, variance * len(x)

@@ -6,24 +6,21 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from recurra import storage
 from recurra.errors import InputError
-from recurra.forecast.blend import MEMBERS, Blend
+from recurra.forecast import notes, saving
 from recurra.forecast.bounds import natural_cap, natural_floor
 from recurra.forecast.covariates import constant_ones
-from recurra.forecast.effects import Calendar
-from recurra.forecast.model import Model, Report
+from recurra.forecast.model import Model, first_held_out, tuning_settings
 from recurra.forecast.panel import Panel, Schema, SeriesWarning
-from recurra.forecast.plan import Plan, first_held_out, make_plan, training_settings
-from recurra.forecast.traits import Traits
+from recurra.forecast.report import Report, naive
 from recurra.tables.frames import Roles, as_list, checked, covariates_of, is_observed, listing, numbers_of
 from recurra.tables.preparing import Rules, one_row_a_step, prepare
 from recurra.tables.timeline import Timeline
@@ -34,7 +31,7 @@ MAX_LOOKBACK = 2048
 
 
 class Forecaster:
-    """Forecasts one series or many, `horizon` steps ahead.
+    """Forecasts one series or many, `horizon` steps ahead, with a pretrained xLSTM that `fit` can adapt to them.
 
     A frame has the columns `unique_id` (optional for one series), `ds` (dates or numbers) and `y`, in any row order.
     Blank values are masked. Every default follows from the data, and a warning says what was filled or left out.
@@ -51,9 +48,9 @@ class Forecaster:
         tz: The time zone whose wall clock the series follow, such as "Europe/Berlin".
         floor, cap: Bounds on the forecast and its quantiles. They may be changed after fitting.
         season: Steps in the main season.
-        lookback: Steps of history that the learned parts read.
-        steps: Training steps of the xLSTM, which may stop early; `minutes` gives a time instead.
-        device: Where the xLSTM trains. Forecasts are made on the CPU.
+        lookback: Steps of history that the linear map of a fit reads.
+        steps: Steps of fine-tuning, or 0 for none; `minutes` gives a time instead. Held-out windows must approve.
+        device: Where the xLSTM is fine-tuned. Forecasts are made on the CPU.
         progress: Say on standard error what was understood, how training goes and how well the fit does.
     """
 
@@ -92,7 +89,7 @@ class Forecaster:
         self.lookback = None if lookback is None else _whole("lookback", lookback, MAX_LOOKBACK)
         self.steps, self.minutes, self.seed, self.device, self.progress = steps, minutes, seed, device, progress
         self.report: Report | None = None
-        self._fitted: tuple[Schema, Model, pd.DataFrame] | None = None
+        self._fitted: tuple[Model, pd.DataFrame] | None = None
 
     @property
     def quantiles(self) -> Sequence[float]:
@@ -105,29 +102,30 @@ class Forecaster:
         self._quantiles = tuple(sorted(set(map(float, as_list(levels)))))
 
     def fit(self, frame: pd.DataFrame, *, resume: bool = False) -> Self:
-        """Learn from `frame`. With `resume`, train the fitted xLSTM further instead of starting anew."""
+        """Adapt to `frame`. With `resume`, fine-tune the fitted xLSTM further instead of the pretrained one."""
         if resume:
-            schema, model, _ = self._state()
-            # A failed or interrupted fit leaves the forecaster as it was.
-            return self._fit(schema, self._prepared(frame, schema.roles, schema.timeline), copy.deepcopy(model))
-        roles = self._roles(frame)
-        frame = self._prepared(frame, roles)
-        return self._fit(Schema.infer(frame, self.horizon, roles), frame)
+            model = self._state()[0]
+            return self._fit(model.schema, self._prepared(frame, model.schema.roles, model.schema.timeline), model)
+        return self._fit(*self._read(frame))
 
     def predict(self, frame: pd.DataFrame | None = None, future: pd.DataFrame | None = None) -> pd.DataFrame:
-        """Forecast what follows `frame`, by default the frame that was fitted. Nothing is refitted.
+        """Forecast what follows `frame`, by default the frame that was fitted. Given a frame, it needs no fit.
 
         Known-future covariates come from `future`, or else from rows at the end of `frame` whose targets are blank.
         The result has `unique_id`, `ds`, `forecast` (the median), and a column such as `q0.9` for each quantile.
         """
-        schema, model, fitted = self._state()
-        frame = fitted if frame is None else self._prepared(frame, schema.roles, schema.timeline)
+        schema, frame = self._read(frame, as_fitted=True)
         if future is not None and schema.future:
             plan = Roles(targets=[], past=[], future=list(schema.future), static=[])
             future = one_row_a_step(checked(future, plan["future"]), plan, self.rules, [])
         panel = schema.panel(frame, future, needs_future=True)
-        result = self._forecast(schema, model, panel, panel.ends, _strangers(frame, fitted, schema.targets))
-        return result.drop(columns=["cutoff", "y", "seasonal_naive"])
+        if self._fitted is not None:
+            return self._forecast(self._fitted[0], panel)
+        model = Model.unfitted(schema, panel, self.season)
+        self._say(notes.summary(panel, schema, model.seasons))
+        if unused := [*schema.past, *schema.static]:
+            _warn(f"not used without a fit: {listing(unused)}", 3)
+        return self._forecast(model, panel)
 
     def backtest(self, frame: pd.DataFrame | None = None, windows: int = 3, step: int | None = None) -> pd.DataFrame:
         """Forecast the last `windows` windows of each series, `step` apart, as if they were still to come.
@@ -137,9 +135,7 @@ class Forecaster:
         Series that are too short are left out, with a warning.
         """
         back = self.horizon + _whole("step", step or self.horizon, 10**9) * np.arange(_whole("windows", windows, 10**4))
-        roles = self._state()[0].roles if frame is None else self._roles(frame)
-        frame = self._state()[2] if frame is None else self._prepared(frame, roles)
-        whole = Schema.infer(frame, self.horizon, roles)
+        whole, frame = self._read(frame)
         panel = whole.panel(frame)
         short = np.array(
             [not np.isfinite(panel.history(index)[: -back[-1]]).any(0).all() for index in range(len(panel.ids))]
@@ -153,32 +149,31 @@ class Forecaster:
             frame = frame[~frame["unique_id"].isin(panel.ids[short])]
             panel = whole.panel(frame)
         before = whole.rows_before(frame, panel.steps[panel.ends - back[-1]])
-        schema, model, _ = copy.copy(self)._fit(Schema.infer(before, self.horizon, roles), before)._state()
-        return self._forecast(schema, model, schema.panel(frame), (panel.ends[:, None] - back[::-1]).ravel())
+        model = copy.copy(self)._fit(Schema.infer(before, self.horizon, whole.roles), before)._state()[0]
+        panel = model.schema.panel(frame)
+        origins = panel.ends[:, None] - back[::-1]
+        windows_ahead = [self._quantiles_after(model, panel.before(ends))[0] for ends in origins.T]
+        quantiles = np.stack(windows_ahead, 2).reshape(-1, origins.size, len(whole.targets), self.horizon)
+        origins = origins.ravel()
+        rows, starts = origins[:, None] + np.arange(self.horizon), panel.starts[panel.series[origins]]
+        columns = self._columns(quantiles) | {"y": panel.targets[rows].transpose(0, 2, 1)}
+        columns["seasonal_naive"] = naive(panel.targets, starts, origins, self.horizon, model.seasons.short)
+        return model.schema.long_frame(panel, rows, cutoffs=origins - 1, **columns)
 
     def history(self, frame: pd.DataFrame | None = None) -> pd.DataFrame:
         """The targets as they were understood: `unique_id`, `ds` and `y` for every step, with NaN in the gaps."""
-        schema, _, fitted = self._state()
-        panel = schema.panel(fitted if frame is None else self._prepared(frame, schema.roles, schema.timeline))
+        schema, frame = self._read(frame, as_fitted=True)
+        panel = schema.panel(frame)
         rows = np.flatnonzero(np.arange(len(panel.series)) < panel.ends[panel.series])
         return schema.long_frame(panel, rows[:, None], y=panel.targets[rows, :, None])
 
     def save(self, folder: storage.PathLike) -> None:
         """Save into `folder`, together with the history that was fitted."""
-        schema, model, history = self._state()
+        model, history = self._state()
         names = ("horizon", "quantiles", "targets", "past", "future", "static", "floor", "cap", "season", "lookback")
-        config = {
-            "arguments": {name: getattr(self, name) for name in (*names, "steps", "minutes", "seed")}
-            | asdict(self.rules),
-            "schema": asdict(schema),
-            "plan": asdict(model.plan),
-            "report": self.report and asdict(self.report),
-            "series": list(model.traits),
-        }
-        traits = Traits(*map(np.stack, zip(*model.traits.values(), strict=True)))
-        tensors = {f"network.{name}": tensor for name, tensor in model.network.state_dict().items()}
-        for group, arrays in (("traits", traits._asdict()), ("blend", model.blend._asdict())):
-            tensors |= {f"{group}.{name}": torch.tensor(array) for name, array in arrays.items()}
+        arguments = {name: getattr(self, name) for name in (*names, "steps", "minutes", "seed")} | asdict(self.rules)
+        config, tensors = saving.pack(model)
+        config = {"arguments": arguments, **config, "report": self.report and asdict(self.report)}
         storage.write(folder, KIND, config, tensors, {"history.parquet": history.to_parquet(index=False)})
 
     @classmethod
@@ -187,24 +182,34 @@ class Forecaster:
 
     @classmethod
     def from_saved(cls, saved: storage.Saved) -> Self:
-        def group(prefix: str) -> dict[str, Any]:
-            return {name.removeprefix(prefix): x for name, x in saved.tensors.items() if name.startswith(prefix)}
-
         try:
-            config = saved.config
-            self = cls(**config["arguments"])
-            schema = Schema(**config["schema"] | {"timeline": Timeline(**config["schema"]["timeline"])})
-            plan = Plan(**config["plan"] | {"calendar": Calendar(**config["plan"]["calendar"])})
+            self, schema = cls(**saved.config["arguments"]), saving.unpack_schema(saved.config)
             history = pd.read_parquet(io.BytesIO(saved.files["history.parquet"]))
-            model = Model(plan, schema.panel(history), self.seed)
-            model.network.load_state_dict(group("network."))
-            model.blend = Blend(**{name: x.numpy() for name, x in group("blend.").items()})
-            traits = Traits(**{name: x.numpy() for name, x in group("traits.").items()})
-            model.traits = {name: traits.of_series(index) for index, name in enumerate(config["series"])}
-            self.report, self._fitted = Report(**config["report"]), (schema, model, history)
+            schema.panel(history)  # Raises if they do not belong together.
+            if saved.version > 1:
+                self.report = Report(**saved.config["report"])
+                self._fitted = saving.unpack(saved.config, saved.tensors), history
+                return self
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise InputError(f"the saved forecaster is damaged: {error!r}") from error
-        return self
+        warnings.warn(
+            "this forecaster was saved in format 1, so it is being fitted again from its settings and history, and "
+            "its forecasts will differ; its folder is left as it is, so save it anew to spare the next fit",
+            stacklevel=3,
+        )
+        return self._fit(schema, history)
+
+    def _read(self, frame: pd.DataFrame | None, as_fitted: bool = False) -> tuple[Schema, pd.DataFrame]:
+        """`frame` made ready, or else the fitted one. With `as_fitted`, a fit settles its columns and its steps."""
+        if frame is None:
+            model, history = self._state()
+            return model.schema, history
+        if as_fitted and self._fitted is not None:
+            schema = self._fitted[0].schema
+            return schema, self._prepared(frame, schema.roles, schema.timeline, stacklevel=5)
+        roles = self._roles(frame)
+        frame = self._prepared(frame, roles, stacklevel=5)
+        return Schema.infer(frame, self.horizon, roles, self.rules.freq), frame
 
     def _roles(self, frame: pd.DataFrame) -> Roles:
         roles = Roles(targets=self.targets, past=self.past, future=self.future, static=self.static)
@@ -218,13 +223,15 @@ class Forecaster:
             raise InputError(f"the column {odd[0]!r} needs a name that is text, and only one role")
         return roles
 
-    def _prepared(self, frame: pd.DataFrame, roles: Roles, timeline: Timeline | None = None) -> pd.DataFrame:
+    def _prepared(
+        self, frame: pd.DataFrame, roles: Roles, timeline: Timeline | None = None, stacklevel: int = 4
+    ) -> pd.DataFrame:
         frame = checked(frame, [*roles["targets"], *covariates_of(roles)])
         frame = frame.assign(**{name: numbers_of(frame[name]) for name in roles["targets"]})
-        notes: list[str] = []
-        frame = prepare(frame, roles, self.rules, notes, timeline=timeline)
-        for note in notes:
-            _warn(note)
+        said: list[str] = []
+        frame = prepare(frame, roles, self.rules, said, timeline=timeline)
+        for note in said:
+            _warn(note, stacklevel)
         return frame
 
     def _fit(self, schema: Schema, frame: pd.DataFrame, model: Model | None = None) -> Self:
@@ -232,34 +239,37 @@ class Forecaster:
         if constant := constant_ones(frame[is_observed(frame, schema.targets)], schema.past | schema.future):
             _warn(f"never change in the history, so their effect is unknown: {listing(constant)}")
         until = first_held_out(panel, self.horizon)
-        if model is None:
-            plan = make_plan(panel, schema.timeline, self.horizon, self.season, self.lookback)
-            model = Model(plan, panel, self.seed)
-        settings = training_settings(panel, self.steps, self.minutes, self.seed, self.device)
-        self._say(_describe(panel, schema, model.plan))
-        report = model.fit(panel, until, settings, self.progress)
-        model.fit_closed_form(panel, panel.ends)  # The held-out rows have done their work, and are the most recent.
-        self.report, self._fitted = report, (schema, model, schema.columns_of(frame))
+        settings = tuning_settings(panel, self.steps, self.minutes, self.seed, self.device)
+        model = model or Model.unfitted(schema, panel, self.season)
+        self._say(notes.summary(panel, schema, model.seasons))
+        model, report = model.fitted(panel, until, settings, self.lookback, self.progress)
+        self.report, self._fitted = report, (model.brought_up_to_date(panel), schema.columns_of(frame))
         self._say(str(report))
         return self
 
-    def _forecast(
-        self, schema: Schema, model: Model, panel: Panel, origins: np.ndarray, strangers: Collection[str] = ()
-    ) -> pd.DataFrame:
-        floor, cap = _bounds(self.floor, self.cap)
-        forecasts, members = model.predict(panel, origins, (0.5, *self.quantiles), strangers)
-        forecasts = forecasts if floor is not None else np.maximum(forecasts, natural_floor(panel, origins))
-        forecasts = forecasts if cap is not None else np.minimum(forecasts, natural_cap(panel, origins, schema.targets))
-        forecasts = forecasts.clip(-np.inf if floor is None else floor, cap)
-        rows = origins[:, None] + np.arange(self.horizon)
-        columns = dict(zip(["forecast", *(f"q{level}" for level in self.quantiles)], forecasts, strict=True))
-        columns["y"] = panel.targets[rows].transpose(0, 2, 1)
-        columns["seasonal_naive"] = members.forecasts[MEMBERS.index("seasonal naive")]
-        return schema.long_frame(panel, rows, cutoffs=origins - 1, **columns)
+    def _forecast(self, model: Model, panel: Panel) -> pd.DataFrame:
+        quantiles, typos = self._quantiles_after(model, panel)
+        for note in notes.doubts(panel, model.schema, typos):
+            _warn(note)
+        return model.schema.long_frame(panel, panel.ends[:, None] + np.arange(self.horizon), **self._columns(quantiles))
 
-    def _state(self) -> tuple[Schema, Model, pd.DataFrame]:
+    def _quantiles_after(self, model: Model, panel: Panel) -> tuple[np.ndarray, np.ndarray]:
+        """The (levels, S, C, H) forecasts within their bounds, the median first, and which targets were typos."""
+        floor, cap = _bounds(self.floor, self.cap)
+        tracks = model.tracks(panel)
+        quantiles = model.predict(panel, tracks, (0.5, *self.quantiles))
+        if floor is None:
+            quantiles = np.maximum(quantiles, natural_floor(panel, panel.ends))
+        if cap is None:
+            quantiles = np.minimum(quantiles, natural_cap(panel, panel.ends, model.schema.targets))
+        return quantiles.clip(-np.inf if floor is None else floor, cap), tracks.typos
+
+    def _columns(self, quantiles: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(["forecast", *(f"q{level}" for level in self.quantiles)], quantiles, strict=True))
+
+    def _state(self) -> tuple[Model, pd.DataFrame]:
         if self._fitted is None:
-            raise InputError("the forecaster has not been fitted: call fit(frame) first")
+            raise InputError("the forecaster has not been fitted: call fit(frame) first, or predict(frame) with no fit")
         return self._fitted
 
     def _say(self, text: str) -> None:
@@ -282,36 +292,5 @@ def _bounds(floor: float | None, cap: float | None) -> tuple[float | None, float
     return None if floor is None else float(floor), None if cap is None else float(cap)
 
 
-def _strangers(frame: pd.DataFrame, fitted: pd.DataFrame, targets: list[str]) -> set[str]:
-    """The series whose values are mostly not those fitted under the same name and times.
-
-    They are other series, or undated ones whose rows are now counted from another start.
-    """
-    if frame is fitted:
-        return set()
-
-    def values(rows: pd.DataFrame) -> pd.DataFrame:
-        ids = rows["unique_id"].astype(str) if "unique_id" in rows else "y"
-        return pd.DataFrame({"unique_id": ids, "ds": rows["ds"], "y": rows[targets[0]]}).dropna()
-
-    both = values(frame).merge(values(fitted), on=["unique_id", "ds"])
-    agreement = pd.Series(np.isclose(both["y_x"], both["y_y"], rtol=1e-3, atol=0)).groupby(both["unique_id"]).mean()
-    return set(agreement.index[agreement < 0.5])
-
-
 def _warn(note: str, stacklevel: int = 4) -> None:
     warnings.warn(note, SeriesWarning, stacklevel=stacklevel)
-
-
-def _describe(panel: Panel, schema: Schema, plan: Plan) -> str:
-    channels, cells = len(schema.targets), int((panel.ends - panel.starts).sum()) * len(schema.targets)
-    gaps = cells - int(np.isfinite(panel.targets).sum())
-    first, last = pd.Series([panel.times[panel.starts].min(), panel.times[panel.ends - 1].max()]).astype(str)
-    trailing = bool(np.isnan(panel.targets[panel.ends - 1]).all())
-    cycles = [f"{cycle} steps" for cycle in plan.calendar.cycles] + ["a year"] * bool(plan.calendar.year)
-    return (
-        f"{len(panel.ids) * channels:,} series, {schema.timeline}, from {first} to {last}\n"
-        f"gaps: {f'{gaps:,} of {cells:,} values are blank or absent, and are masked' if gaps else 'none'}\n"
-        + "the series end in blanks: the forecast starts after their last row\n" * trailing
-        + f"seasons looked for: {', '.join(cycles) or 'none'}; look-back: {plan.lookback} steps"
-    )

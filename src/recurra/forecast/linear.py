@@ -1,135 +1,146 @@
-"""The linear forecast, solved in closed form: one map from history to horizon, shared by all series and channels."""
+"""The linear member: fixed cycles, and one map from history to horizon that all series share, by ridge regression."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from recurra.forecast.plan import Plan
-from recurra.forecast.windows import Batch, Windows
+from recurra.forecast.cycles import cycle
+from recurra.forecast.ridge import moments, ridge
+from recurra.forecast.seasons import mean_change
+from recurra.forecast.tracks import Tracks
 from recurra.ops import linear
 
 FOLDS = 4
-TOLERANCE = 0.005  # Choices within about this share of the best error are averaged.
-PENALTIES = torch.logspace(-1, 7, 17, dtype=torch.float64)
-MAX_CROSS_FEATURES = 384
-MAX_ROWS, MAX_VALUES = 30_000, 30_000_000  # Windows in one regression, and the numbers that they hold.
+MIN_WINDOWS = 150
+MAX_ROWS, MAX_VALUES = 12_000, 8_000_000  # Windows in one regression, and the numbers that they hold.
+MAX_LOOKBACK = 512  # By default.
+MAX_CROSS_FEATURES = 256
+NORMAL_LOOKBACKS = 10  # The span of the mean that a series may return to.
+STRANGENESS = 2.0  # The map abstains from a history that swings this much more than nearly all that it learned from.
 
-Moments = tuple[Tensor, Tensor, Tensor]  # X'X, X'Y and the diagonal of Y'Y.
+
+class Window(NamedTuple):
+    """B windows of C channels, less their cycles and their level, in units of each track's usual change."""
+
+    history: Tensor  # (B, C, lookback + 2), ending in the mean of a much longer history and a constant
+    target: Tensor  # (B, C, H), NaN where unknown
+    past: Tensor  # (B, P, lookback)
+    base: np.ndarray  # (B, C, H) the cycles and the level, in the units of the track
+    unit: np.ndarray  # (B, C, 1)
 
 
-class LinearForecast(nn.Module):
+class LinearMember(nn.Module):
     """A channel's own history gives the forecast; other channels and past covariates then correct it."""
 
     own: Tensor
     cross: Tensor
-    error: Tensor
+    usual_swing: Tensor
 
-    def __init__(self, plan: Plan, channels: int, past: int) -> None:
+    def __init__(self, lookback: int, horizon: int, channels: int, past: int) -> None:
         super().__init__()
-        self.plan, self.channels = plan, channels
-        drivers = past + channels
-        self.lags = min(plan.lookback, 2 * plan.horizon, MAX_CROSS_FEATURES // drivers) if drivers > 1 else 0
-        self.register_buffer("own", torch.zeros(plan.horizon, plan.lookback + 3))
-        self.register_buffer("cross", torch.zeros(channels * plan.horizon, drivers * self.lags))
-        self.register_buffer("error", torch.ones(plan.horizon))  # The mean absolute error at each lead.
+        self.config = {"lookback": lookback, "horizon": horizon, "channels": channels, "past": past}
+        self.lookback, drivers = lookback, past + channels
+        self.lags = min(lookback, 2 * horizon, MAX_CROSS_FEATURES // drivers) if drivers > 1 else 0
+        shapes = {"own": (horizon, lookback + 2), "cross": (channels * horizon, drivers * self.lags), "usual_swing": ()}
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float32, device="cpu"))
 
-    def forward(self, batch: Batch) -> Tensor:
-        forecast = linear(self._own_features(batch), self.own)
+    @classmethod
+    def fit(cls, tracks: Tracks, lookback: int | None) -> "LinearMember | None":
+        """Solve on the rows before `tracks.until`, unless they are too few. Cross-validation chooses the penalties."""
+        lengths, channels = tracks.until - tracks.starts, tracks.values.shape[1]
+        if lookback is None:
+            room = int(np.quantile(lengths, 0.75)) // (5 if len(lengths) < 20 else 2)
+            lookback = max(2, min(max(8 * tracks.horizon, 2 * tracks.seasons.long, 200), MAX_LOOKBACK, room))
+        limit = max(min(MAX_ROWS, MAX_VALUES // (lookback + tracks.horizon)) // channels, 1500)
+        first = tracks.starts + np.clip(lengths // 3, 1, lookback)
+        origins = tracks.origins(first, tracks.until - tracks.horizon, limit)
+        if len(origins) < MIN_WINDOWS:
+            return None
+        member = cls(lookback, tracks.horizon, channels, tracks.past.shape[1])
+        position = (origins - tracks.starts[tracks.series[origins]]) / lengths[tracks.series[origins]]
+        member._solve(_Windows(tracks, lookback), np.array_split(origins[position.argsort()], FOLDS))
+        return member
+
+    def forecast(self, tracks: Tracks, origins: np.ndarray) -> np.ndarray:
+        parts = []
+        for window in _Windows(tracks, self.lookback).cut(origins):
+            strange = self._swing(window) > STRANGENESS * self.usual_swing
+            parts.append(self(window).masked_fill(strange, torch.nan).numpy() * window.unit + window.base)
+        return np.concatenate(parts)[None]
+
+    def forward(self, window: Window) -> Tensor:
+        forecast = linear(window.history, self.own)
+        return forecast + linear(self._drivers(window), self.cross).view_as(forecast) if self.lags else forecast
+
+    def _solve(self, windows: "_Windows", folds: list[np.ndarray]) -> None:
+        def regression(rows: Callable[[Window], tuple[Tensor, Tensor]], priors: list[Tensor], groups: int) -> Tensor:
+            return ridge([moments(map(rows, windows.cut(fold))) for fold in folds], priors, groups)
+
+        def own_rows(window: Window) -> tuple[Tensor, Tensor]:
+            # Wild windows count less, which brings the squared error nearer to the absolute one.
+            size = window.target.abs().nanmean(-1, keepdim=True) + self._swing(window)
+            root = (1 + size).rsqrt().nan_to_num()
+            return (window.history * root).flatten(0, 1), (window.target.nan_to_num() * root).flatten(0, 1)
+
+        def cross_rows(window: Window) -> tuple[Tensor, Tensor]:
+            return self._drivers(window), (window.target - self(window)).nan_to_num().flatten(1)
+
+        # How large each weight is expected to be. The choices differ in how fast that falls with the lag.
+        lag = torch.arange(self.lookback, 0, -1, dtype=torch.float64)
+        self.own.copy_(regression(own_rows, [torch.cat([lag**-x, lag.new_full((2,), 0.3)]) for x in (0.35, 0.9)], 1))
         if self.lags:
-            forecast = forecast + linear(self._cross_features(batch), self.cross).view_as(forecast) / batch.weight
-        return forecast
+            self.cross.copy_(regression(cross_rows, [lag.new_ones(self.cross.shape[1])], self.config["channels"]))
+        sample = windows.cut(np.concatenate(folds)[::4])
+        self.usual_swing.copy_(torch.cat([self._swing(window) for window in sample]).quantile(0.9))
 
-    def solve(self, windows: Windows, until: np.ndarray) -> None:
-        """Fit to the rows before `until`, with priors and penalties chosen by cross-validation over spans of time."""
-        panel, plan = windows.panel, self.plan
-        limit = min(MAX_ROWS, MAX_VALUES // (plan.lookback + plan.horizon))
-        origins = windows.training_origins(until, plan.lookback, max(limit // self.channels, 2000))
-        if not len(origins):
-            return
-        series = panel.series[origins]
-        position = (origins - panel.starts[series]) / (until - panel.starts)[series]
-        folds = [np.sort(fold) for fold in np.array_split(origins[position.argsort()], min(FOLDS, len(origins)))]
+    def _swing(self, window: Window) -> Tensor:
+        return window.history[..., : self.lookback].abs().mean(-1, keepdim=True)
 
-        def regression(rows: Callable[[Batch], tuple[Tensor, Tensor]]) -> list[Moments]:
-            return [_moments(rows(windows.batch(chunk, until)) for chunk in windows.chunks(fold)) for fold in folds]
-
-        def own_rows(batch: Batch) -> tuple[Tensor, Tensor]:
-            # A blank target adds no news: it keeps to the smoothers' forecast. Large misses count less.
-            guess = batch.drafts.mean(2)
-            misses = batch.target - guess
-            root = (batch.weight / (1 + misses.abs().nanmean(-1, keepdim=True))).sqrt().nan_to_num()
-            features, targets = self._own_features(batch) * root, (guess + misses.nan_to_num()) * root
-            return features.flatten(0, 1), targets.flatten(0, 1)
-
-        def cross_rows(batch: Batch) -> tuple[Tensor, Tensor]:
-            return self._cross_features(batch), ((batch.target - self(batch)) * batch.weight).nan_to_num().flatten(1)
-
-        self.cross.zero_()
-        self.own.copy_(_ridge(regression(own_rows), self._priors()))
-        if self.lags:
-            self.cross.copy_(_ridge(regression(cross_rows), [torch.ones(self.cross.shape[1])], self.channels))
-        self._measure_error(windows.batch(origins[:: max(1, len(origins) * self.channels // 2048)], until))
-
-    def _measure_error(self, batch: Batch) -> None:
-        """Leads that no window reaches are given errors that grow as a random walk's."""
-        error = (batch.target - self(batch)).abs().nanmean((0, 1))
-        known = int(error.isfinite().cumprod(0).sum())
-        growth = (torch.arange(known + 1, self.plan.horizon + 1) / max(known, 1)).sqrt()
-        self.error.copy_(torch.cat([error[:known], growth * (error[known - 1] if known else 1)]).clamp(min=1e-3))
-
-    def _own_features(self, batch: Batch) -> Tensor:
-        """The history, then what allows a return to the mean, a steady drift and a drift that grows with the swings."""
-        extras = [batch.normal, 1 / batch.weight, torch.ones_like(batch.scale)]
-        return torch.cat([batch.history[..., -self.plan.lookback :], *extras], -1)
-
-    def _cross_features(self, batch: Batch) -> Tensor:
-        history, past = batch.history[..., -self.lags :], batch.past[..., -self.lags :]
-        return torch.cat([history * batch.weight, past.nan_to_num()], 1).flatten(1)
-
-    def _priors(self) -> list[Tensor]:
-        """How large each weight is expected to be. The choices differ in how fast that falls with the lag."""
-        lag = torch.arange(self.plan.lookback, 0, -1, dtype=torch.float64)
-        return [torch.cat([lag**-decay, lag.new_full((3,), 0.3)]) for decay in (0.35, 0.9)]
+    def _drivers(self, window: Window) -> Tensor:
+        """Each channel is measured from its long mean, since its level is news to the others."""
+        lags, normal = slice(self.lookback - self.lags, self.lookback), window.history[..., self.lookback, None]
+        return torch.cat([window.history[..., lags] - normal, window.past[..., lags]], 1).flatten(1)
 
 
-def _moments(rows: Iterable[tuple[Tensor, Tensor]]) -> Moments:
-    gram, moment, squares = torch.zeros(3, dtype=torch.float64)
-    for x, y in rows:
-        gram, moment, squares = (
-            gram + (x.T @ x).double(),
-            moment + (x.T @ y).double(),
-            squares + y.square().sum(0).double(),
-        )
-    return gram, moment, squares
+class _Windows:
+    def __init__(self, tracks: Tracks, lookback: int) -> None:
+        self.tracks, self.lookback = tracks, lookback
+        self.cycles = np.zeros_like(tracks.values)
+        self.units = np.ones((len(tracks.starts), tracks.values.shape[1]))
+        filled = np.zeros_like(tracks.values)
+        for series, channel in np.ndindex(self.units.shape):
+            rows = slice(tracks.starts[series], tracks.ends[series] + tracks.horizon)
+            y, known = tracks.values[rows, channel], tracks.until[series] - rows.start
+            for period in dict.fromkeys(tracks.seasons):
+                rest = (y - self.cycles[rows, channel])[:known]
+                self.cycles[rows, channel] += np.resize(cycle(rest, period), len(y))
+            rest = pd.Series(y - self.cycles[rows, channel])
+            filled[rows, channel] = rest.fillna(rest.ewm(alpha=0.3, ignore_na=True).mean()).bfill().fillna(0)
+            self.units[series, channel] = mean_change(rest.to_numpy()[:known], tracks.seasons.short) or np.inf
+        self.filled, self.sums = filled, np.pad(filled.cumsum(0), ((1, 0), (0, 0)))
 
-
-def _ridge(folds: list[Moments], priors: list[Tensor], groups: int = 1) -> Tensor:
-    """Ridge weights (outputs, features), averaged over the priors and penalties that do best on unseen folds.
-
-    The outputs fall into `groups`, each of which makes its own choice.
-    """
-    grams, moments, squares = map(torch.stack, zip(*folds, strict=True))
-    total = squares.sum(0)
-    losses, solutions = [], []
-    for prior in priors:
-        gram, moment = grams * prior * prior[:, None], moments * prior[:, None]
-        loss = total.repeat(len(PENALTIES), 1)
-        for held_gram, held_moment in zip(gram, moment, strict=True):
-            spectrum, basis = torch.linalg.eigh(gram.sum(0) - held_gram)
-            fitted, held = basis.T @ (moment.sum(0) - held_moment), basis.T @ held_moment
-            held_gram = basis.T @ held_gram @ basis
-            for index, penalty in enumerate(PENALTIES):
-                weights = fitted / (spectrum.clamp(min=0) + penalty)[:, None]
-                loss[index] += (weights * (held_gram @ weights - 2 * held)).sum(0)
-        spectrum, basis = torch.linalg.eigh(gram.sum(0))
-        losses.append(loss)
-        solutions.append((prior[:, None] * basis, spectrum.clamp(min=0), basis.T @ moment.sum(0)))
-    scores = torch.stack(losses).unflatten(-1, (groups, -1)).sum(-1).clamp(min=1e-12).log()
-    shares = (-scores / TOLERANCE).flatten(0, 1).softmax(0).view_as(scores).repeat_interleave(len(total) // groups, -1)
-    weights = [
-        basis @ ((1 / (spectrum[:, None] + PENALTIES)) @ share * fitted)
-        for (basis, spectrum, fitted), share in zip(solutions, shares, strict=True)
-    ]
-    return torch.stack(weights).sum(0).T
+    def cut(self, origins: np.ndarray) -> Iterator[Window]:
+        """In batches of a few megabytes."""
+        tracks, lookback = self.tracks, self.lookback
+        size = max(1, 2**19 // ((self.filled.shape[1] + tracks.past.shape[1]) * (lookback + tracks.horizon)))
+        for chunk in np.split(origins, range(size, len(origins), size)):
+            first, unit = tracks.starts[tracks.series[chunk]], self.units[tracks.series[chunk], :, None]
+            rows = np.maximum(chunk[:, None] + np.arange(-lookback, 0), first[:, None])
+            history = self.filled[rows].transpose(0, 2, 1)
+            level = history[..., -max(1, tracks.seasons.short // 4) :].mean(-1, keepdims=True)
+            long_ago = np.maximum(chunk - NORMAL_LOOKBACKS * lookback, first)
+            normal = (self.sums[chunk] - self.sums[long_ago]) / (chunk - long_ago)[:, None]
+            history = (np.concatenate([history, normal[..., None]], -1) - level) / unit
+            history = np.pad(history, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+            base = tracks.ahead(self.cycles, chunk) + level
+            target = (tracks.ahead(tracks.values, chunk) - base) / unit
+            past = np.nan_to_num(tracks.past[rows].transpose(0, 2, 1))
+            parts = (
+                torch.from_numpy(np.ascontiguousarray(x.clip(-1e6, 1e6), np.float32)) for x in (history, target, past)
+            )
+            yield Window(next(parts), next(parts), next(parts), base, np.where(unit < np.inf, unit, np.nan))

@@ -1,7 +1,7 @@
 """Frames as arrays: every series laid on one timeline, end to end, with NaN where nothing was observed."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,9 @@ import pandas as pd
 from recurra.errors import InputError
 from recurra.forecast.covariates import Code, check_labels, code_of, encode
 from recurra.tables import zones
+from recurra.tables.combining import offset_of
 from recurra.tables.frames import MAX_VALUES, Roles, checked, covariates_of, in_order, is_observed, numbers_of
-from recurra.tables.frequency import infer
+from recurra.tables.frequency import infer, of_frequency
 from recurra.tables.timeline import Timeline
 
 
@@ -38,6 +39,12 @@ class Panel:
     def history(self, series: int) -> np.ndarray:
         return self.targets[self.starts[series] : self.ends[series]]
 
+    def before(self, ends: np.ndarray) -> "Panel":
+        """The panel as it was known before each series' row in `ends`."""
+        later = (np.arange(len(self.series)) >= ends[self.series])[:, None]
+        targets, past = (np.where(later, np.nan, table) for table in (self.targets, self.past))
+        return replace(self, ends=ends, targets=targets, past=past)
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -51,14 +58,18 @@ class Schema:
     static: dict[str, Code]
 
     @classmethod
-    def infer(cls, frame: pd.DataFrame, horizon: int, roles: Roles) -> "Schema":
+    def infer(cls, frame: pd.DataFrame, horizon: int, roles: Roles, freq: str | None = None) -> "Schema":
+        """`freq` gives the step where every series is a single row."""
         frame, _, series = _sorted(frame, [*roles["targets"], *covariates_of(roles)])
         history = frame[is_observed(frame, roles["targets"])]
         past, static = (
             {name: code_of(frame[name], False) for name in names} for names in (roles["past"], roles["static"])
         )
         future = {name: code_of(history[name], True) for name in roles["future"]}
-        return cls(infer(pd.Index(frame["ds"]), series), horizon, roles["targets"], past, future, static)
+        times = pd.Index(frame["ds"])
+        single = len(times) == series[-1] + 1
+        timeline = of_frequency(offset_of(freq), times.max()) if freq and single else infer(times, series)
+        return cls(timeline, horizon, roles["targets"], past, future, static)
 
     @property
     def roles(self) -> Roles:
