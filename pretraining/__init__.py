@@ -1,0 +1,1 @@
+"""How the forecaster's pretrained weights are made. Nothing here is installed with the package."""
