@@ -1,4 +1,4 @@
-"""M4 Hourly with Forecaster's defaults, scored as in the competition.
+"""M4 Hourly with no fit and with the default one, scored as in the competition.
 
 python benchmarks/forecast/m4.py DATA [--split test]
 
@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from recurra import Forecaster, read_table
-from recurra.forecast.blend import MEMBERS
 
 HORIZON, SEASON = 48, 24
 
@@ -32,23 +31,17 @@ def main() -> None:
     changes = train.groupby("unique_id")["y"].diff(SEASON).abs()
     scale = changes.groupby(train["unique_id"], sort=False).mean().to_numpy()[:, None]
 
-    start = time.perf_counter()
-    forecaster = Forecaster(HORIZON).fit(train)
-    forecast = forecaster.predict()
-    print(f"fit and forecast: {time.perf_counter() - start:.0f} s\n{forecaster.report}")
-    print(f"80% band covers {test['y'].reset_index(drop=True).between(forecast['q0.1'], forecast['q0.9']).mean():.1%}")
-    schema, model, _ = forecaster._state()
-    panel = schema.panel(train)
-    members = model.predict(panel, panel.ends, (0.5,))[1].forecasts
-    for name, values in {
-        "Forecaster": forecast["forecast"].to_numpy(),
-        **dict(zip(MEMBERS, members, strict=True)),
-    }.items():
-        values = values.reshape(truth.shape)
+    for name in ("no fit", "fit"):
+        start, forecaster = time.process_time(), Forecaster(HORIZON)
+        forecast = forecaster.fit(train).predict() if name == "fit" else forecaster.predict(train)
+        seconds, values = time.process_time() - start, forecast["forecast"].to_numpy().reshape(truth.shape)
+        covered = test["y"].reset_index(drop=True).between(forecast["q0.1"], forecast["q0.9"]).mean()
         misses = abs(values - truth)
         print(
-            f"{name:15} sMAPE {np.mean(200 * misses / (abs(values) + truth)):6.2f}  MASE {np.mean(misses / scale):.3f}"
+            f"{name:6} sMAPE {np.mean(200 * misses / (abs(values) + truth)):.2f}, MASE {np.mean(misses / scale):.3f}, "
+            f"the 80% band covers {covered:.1%}, {seconds:.0f} s of CPU"
         )
+    print(forecaster.report)
 
 
 if __name__ == "__main__":
