@@ -200,6 +200,14 @@ def test_a_trend_is_not_taken_for_a_shorter_week():
     assert choose_seasons([y], Timeline("count", 1)) == (24, 168)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_constant_channels_stay_constant_beside_one_that_starts_late():
+    frame = pd.DataFrame({"ds": range(100), "seven": 7.0, "zero": 0.0, "late": np.r_[[np.nan] * 95, noise(5)]})
+    forecast = quick(1).fit(frame).predict().set_index("unique_id").drop(columns="ds")
+    assert forecast.loc[["seven", "zero"]].to_numpy().tolist() == [[7, 7, 7], [0, 0, 0]]
+    assert np.isfinite(forecast.loc["late"]).all()
+
+
 def test_one_point_is_enough():
     dated = pd.DataFrame({"ds": ["2025-03-01"], "y": 40})
     assert Forecaster(2, freq="MS").predict(dated)["ds"].dt.month.tolist() == [4, 5]

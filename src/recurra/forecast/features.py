@@ -64,7 +64,8 @@ def describe(y: np.ndarray, seasons: Seasons, origins: np.ndarray, leads: np.nda
 
     level, last = running[LEVEL, origins - 1], running[:, origins - 1]
     scale = 0.2 * (last[SPREAD] + last[CHANGE] + last[RECENT_CHANGE]) + 0.4 * last[SEASONAL_CHANGE]
-    scale += abs(level) * (0.3 / last[COUNT] ** 3 + 1e-6) + 1e-100  # A new series has only its size to go by.
+    # A new series has only its size to go by.
+    scale += abs(level) * (0.3 / np.maximum(last[COUNT], 1) ** 3 + 1e-6) + 1e-100
     tokens = np.zeros((len(origins), TOKEN_SIZE), np.float32)
     slopes, anchors = np.zeros((len(origins), TRENDS)), np.zeros((len(origins), ANCHORS))
     _measure(*seasons, running, profiles, sums, origins, slopes, anchors)

@@ -123,6 +123,7 @@ def _question(described: list[Features], leads: np.ndarray) -> Question:
     for row, features in enumerate(described):
         tokens[row, -len(features.tokens) :], resets[row, -len(features.tokens)] = features.tokens, True
     steps, hints, level, scale = (np.stack(part) for part in list(zip(*described, strict=True))[1:5])
+    scale = np.where(scale > 2e-6 * abs(level) + 2e-100, scale, 0)  # What has long been constant stays exactly so.
     parts = (tokens, resets, steps, hints, np.tile(leads.astype(np.float32), (len(described), 1, 1)))
     return Question(Inputs(*(torch.from_numpy(np.nan_to_num(part)) for part in parts)), level, scale)
 
