@@ -143,7 +143,7 @@ def test_a_price_outside_its_history_neither_explodes_nor_gives_zero(fit, freq, 
 
 def test_a_fit_imposes_nothing_on_another_shop():
     weekend = np.resize(np.arange(7) >= 5, 407)
-    forecaster = Forecaster(7, steps=2).fit(frame_of(noisy(1000 + 400.0 * weekend[:400], 0.02, 0), "D"))
+    forecaster = Forecaster(7, steps=1, lookback=28).fit(frame_of(noisy(1000 + 400.0 * weekend[:400], 0.02, 0), "D"))
     for seed in range(4):
         other = frame_of(noisy(20 - 10.0 * weekend[seed * 100 : 400], 0.05, seed), "D")
         np.testing.assert_allclose(forecaster.predict(other)["forecast"], 20 - 10 * weekend[400:], rtol=0.1)

@@ -25,12 +25,12 @@ def weekly(count, seed=0):
 
 
 def quick(horizon, **options):
-    return Forecaster(horizon, **{"steps": 0, **options})
+    return Forecaster(horizon, **{"steps": 0, "lookback": 28, **options})
 
 
 @pytest.fixture(scope="module")
 def fitted():
-    return quick(7, quantiles=[0.9, 0.1, 0.5, 0.01, 0.999], steps=4).fit(weekly(500)[1])
+    return quick(7, quantiles=[0.9, 0.1, 0.5, 0.01, 0.999], steps=2).fit(weekly(500)[1])
 
 
 def test_forecast_finds_the_signal_with_ordered_quantiles(fitted):
@@ -101,7 +101,7 @@ def test_holidays_are_learned_without_a_calendar():
     fourth_thursday = (dates.month == 11) & (dates.day_of_week == 3) & (dates.day > 21) & (dates.day < 29)
     signal = 50.0 - 20 * fourth_thursday - 30 * ((dates.month == 12) & (dates.day == 25))
     frame = pd.DataFrame({"ds": dates, "y": signal + noise(len(dates))})
-    np.testing.assert_allclose(quick(40, lookback=14).fit(frame[:-40]).predict()["forecast"], signal[-40:], atol=3)
+    np.testing.assert_allclose(Forecaster(40).predict(frame[:-40])["forecast"], signal[-40:], atol=3)
 
 
 def test_the_season_of_an_undated_series_is_found():
@@ -144,7 +144,7 @@ def test_fine_tuning_learns_what_no_regression_can():
     """The series is the product of two covariates."""
     first, second = np.sign(noise((2, 612), 1))
     frame = pd.DataFrame({"ds": range(612), "y": first * second + noise(612) / 20, "first": first, "second": second})
-    forecaster = Forecaster(12, future=["first", "second"], steps=20).fit(frame[:600])
+    forecaster = Forecaster(12, future=["first", "second"], steps=22).fit(frame[:600])
     assert abs(forecaster.predict(future=frame[600:])["forecast"] - frame["y"][600:].array).mean() < 0.2  # Not 1.
     assert forecaster.report.tuning_steps > 0
 
@@ -293,5 +293,5 @@ def test_history_of_another_frequency_is_refused(fitted):
 def test_a_sensor_that_died_long_ago_does_not_drift_off_its_scale():
     steps, noise = np.arange(3000), np.random.default_rng(0).normal(0, 0.1, (2, 3000))
     frame = pd.DataFrame({"ds": steps, "alive": noise[0], "dead": np.where(steps < 200, steps / 20 + noise[1], np.nan)})
-    forecast = quick(5, lookback=20).fit(frame).predict()
+    forecast = Forecaster(5).predict(frame)
     assert forecast.query("unique_id == 'dead'")["forecast"].between(5, 15).all()

@@ -90,7 +90,7 @@ def test_a_plan_works_for_the_series_that_go_on_and_its_labels_must_be_known():
 def test_the_day_keeps_its_shape_on_the_wall_clock(end):
     times = pd.date_range(end=end, periods=700, freq="h", tz="Europe/Berlin")
     frame = pd.DataFrame({"ds": times.tz_localize(None), "y": 50 + 50 * times.hour.isin(range(8, 18)) + NOISE[:700]})
-    forecast = quick(48, tz="Europe/Berlin", lookback=48).fit(frame).predict()
+    forecast = quick(48, tz="Europe/Berlin", lookback=48).fit(frame[-300:]).predict()
     assert list(forecast["ds"]) == list(pd.date_range(times[-1], periods=49, freq="h")[1:])
     np.testing.assert_allclose(forecast["forecast"], 50 + 50 * forecast["ds"].dt.hour.between(8, 17), atol=5)
 

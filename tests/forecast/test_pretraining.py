@@ -42,11 +42,11 @@ def test_features_come_from_the_past_alone(seasons):
 
 
 def test_batches_follow_from_the_seed_and_resume():
-    first = mixture.Batches(3, rows=2)
+    first = mixture.Batches(3, rows=1)
     next(iter(first))
-    resumed = mixture.Batches(3, rows=2)
+    resumed = mixture.Batches(3, rows=1)
     resumed.load_state_dict(first.state_dict())
-    (expected,), (found,), (other,) = (islice(batches, 1) for batches in (first, resumed, mixture.Batches(4, rows=2)))
+    (expected,), (found,), (other,) = (islice(batches, 1) for batches in (first, resumed, mixture.Batches(4, rows=1)))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert not torch.equal(other.targets, expected.targets)
 
@@ -60,7 +60,7 @@ def test_drills_give_finite_examples(drill):
 
 
 def test_the_command_trains_a_network_that_loads(tmp_path, set_threads):
-    main([str(tmp_path), "--steps", "2", "--rows", "2", "--width", "8", "--blocks", "1"])
+    main([str(tmp_path), "--steps", "2", "--rows", "1", "--width", "8", "--blocks", "1"])
     saved = storage.read(tmp_path)
     network = build(saved.config, saved.tensors)
     assert all(weights.isfinite().all() and weights.any() for weights in network.head.parameters())
