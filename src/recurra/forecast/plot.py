@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from recurra.errors import require
+from recurra.forecast.typos import find_typos
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,6 +53,12 @@ def _draw(axes: "Axes", history: pd.DataFrame, forecast: pd.DataFrame) -> None:
             axes.vlines(future, forecast[low], forecast[high], color=ACCENT, alpha=0.3, linewidth=6, label=label)
         else:
             axes.fill_between(future, forecast[low], forecast[high], color=ACCENT, alpha=0.2, linewidth=0, label=label)
+    if len(typos := find_typos(y.to_numpy(float), season=1)):
+        # They run off the panel, which they would otherwise flatten.
+        sound = np.append(np.delete(y.to_numpy(float), typos), forecast[["forecast", *levels]])
+        least, most = np.nanmin(sound), np.nanmax(sound)
+        margin = 0.1 * (most - least or abs(most))
+        axes.set_ylim(least - margin, most + margin)
     if dated:
         locator = dates.AutoDateLocator(minticks=3, maxticks=8)
         axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
