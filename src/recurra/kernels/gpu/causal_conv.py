@@ -72,7 +72,7 @@ def _forward(
         exists = token < tokens
         total, _, real = _convolve(x, weight, bias, lengths, resets, history, token, exists, steps, units, WIDTH, PAST)
         tl.store(y + token * WIDTH + units, tl.where(real, total * sigmoid(total), 0.0), exists & (units < WIDTH))
-    elif PAST > 0:
+    else:
         place = (program - tl.cdiv(tokens, ROWS)) * ROWS + tl.arange(0, ROWS)[:, None]
         row = place // PAST
         length = _length(lengths, row, row < batch, steps)
@@ -144,7 +144,7 @@ def _prepare(
     """The arguments as the kernels take them, the number of tiles across the width, and the sizes."""
     (batch, steps, width), past = x.shape, weight.shape[1] - 1
     floats = [dense(tensor, None) for tensor in (x, weight, bias)]
-    arrays = [*floats, dense(lengths, torch.int64), dense(resets, torch.bool), dense(history) if past else None]
+    arrays = [*floats, dense(lengths, torch.int64), dense(resets, torch.bool), dense(history)]
     tile = tile_for(width, 64)
     return arrays, tiles_in(width, tile), {"batch": batch, "steps": steps, "WIDTH": width, "PAST": past, "TILE": tile}
 
