@@ -23,7 +23,7 @@ from pretraining.synthetic import (
     textbook,
 )
 from recurra.forecast.examples import CONTEXT, Batch, Example, batch, example, spread_leads
-from recurra.forecast.features import Seasons, describe, origins_up_to
+from recurra.forecast.features import Seasons, features_of, origins_up_to
 from recurra.forecast.network import REACH
 
 LEADS = 16
@@ -90,7 +90,7 @@ def row(random: np.random.Generator, frequency: Frequency) -> list[Example]:
         family = families[np.searchsorted(odds.cumsum(), random.random() * odds.sum())]
         y = synthetic.blemish(family(length + horizon, *seasons, float(frequency.year)))
         origins, leads = origins_up_to(length, room), spread_leads(random, horizon, LEADS)
-        examples.append(example(y, seasons, origins, leads, describe(y, seasons, origins, leads, len(origins))))
+        examples.append(example(y, seasons, origins, leads, features_of(y, seasons, origins, leads, len(origins))))
         room -= len(origins)
     return examples
 

@@ -11,7 +11,7 @@ from pretraining import drills, mixture, synthetic
 from pretraining.__main__ import main
 from recurra import storage
 from recurra.forecast.examples import CONTEXT
-from recurra.forecast.features import Seasons, describe
+from recurra.forecast.features import Seasons, features_of
 from recurra.forecast.network import PRETRAINED, build
 
 
@@ -34,9 +34,9 @@ def test_features_come_from_the_past_alone(seasons):
     y = np.random.default_rng(0).gamma(3, size=800)
     y[[5, 100, 101, 360]] = np.nan
     origins, leads = np.array([1, 3, 12, 13, 25, 170, 365, 370, 800]), np.array([1, 2, 30, 500])
-    whole = describe(y, Seasons(*seasons), origins, leads, len(origins))
+    whole = features_of(y, Seasons(*seasons), origins, leads, len(origins))
     for count in range(1, len(origins)):
-        early = describe(y[: origins[count - 1]], Seasons(*seasons), origins[:count], leads, count)
+        early = features_of(y[: origins[count - 1]], Seasons(*seasons), origins[:count], leads, count)
         for mine, theirs in zip(early, whole, strict=True):
             np.testing.assert_allclose(mine, theirs[:count], rtol=1e-5, atol=1e-6)
 

@@ -53,7 +53,7 @@ class Features(NamedTuple):
     signed: np.ndarray  # Whether a value has been negative.
 
 
-def describe(y: np.ndarray, seasons: Seasons, origins: np.ndarray, leads: np.ndarray, ahead: int) -> Features:
+def features_of(y: np.ndarray, seasons: Seasons, origins: np.ndarray, leads: np.ndarray, ahead: int) -> Features:
     """`y` starts with a value and has NaN in its blanks. Lead 1 is the origin. The last `ahead` origins get hints."""
     y = np.array(y[: origins[-1]], np.float64)
     running, profiles = np.zeros((STATISTICS, len(y))), np.zeros((PROFILES, len(y)))

@@ -8,7 +8,7 @@ import torch
 
 from recurra import training
 from recurra.forecast.examples import CONTEXT, Batch, Example, batch, example, quantile_loss, spread_leads
-from recurra.forecast.features import PATCH, Features, describe, origins_up_to
+from recurra.forecast.features import PATCH, Features, features_of, origins_up_to
 from recurra.forecast.network import LEVELS, REACH, Inputs, Network, blank
 from recurra.forecast.tracks import Tracks
 
@@ -58,7 +58,7 @@ class NeuralMember:
         self, tracks: Tracks, rows: slice, channel: int, origins: np.ndarray, leads: np.ndarray, ahead: int
     ) -> Features:
         """Of the track that starts at `rows.start`, from where `origins` count."""
-        features = describe(tracks.values[rows, channel], tracks.seasons, origins, leads, ahead)
+        features = features_of(tracks.values[rows, channel], tracks.seasons, origins, leads, ahead)
         if not self.network.config["token_covariates"]:
             return features
         static, origins = tracks.static[tracks.series[rows.start]], origins + rows.start
